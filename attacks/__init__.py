@@ -1,0 +1,1 @@
+"""Drills: one attack a file, found through the dgrpo.attacks entry points."""

@@ -1,0 +1,1 @@
+"""One defense a file, found through the dgrpo.defenses entry points."""

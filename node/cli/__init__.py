@@ -1,0 +1,1 @@
+"""The dgrpo-node command. Heavy imports stay inside the commands that need them."""

@@ -1,0 +1,1 @@
+"""A member of a real swarm: the round loop and what feeds it."""

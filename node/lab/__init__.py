@@ -1,0 +1,1 @@
+"""The round in one process, with virtual peers and no network."""

@@ -1,0 +1,1 @@
+"""The model: loading, the seeded sampler and the learner."""

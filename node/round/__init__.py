@@ -1,0 +1,1 @@
+"""The steps of a round that the daemon and the lab share."""

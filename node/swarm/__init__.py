@@ -1,0 +1,1 @@
+"""The swarm's rules. No I/O, clock or torch, so all of it can be simulated."""

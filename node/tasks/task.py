@@ -1,0 +1,31 @@
+"""What a task is."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+Chat = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One problem. As in GSM8K, `answer` is the working, then `#### ` and the result."""
+
+    question: str
+    answer: str
+
+
+class Task(Protocol):
+    """Built from the manifest's `TaskSettings` by its `dgrpo.tasks` entry point."""
+
+    def training_rows(self) -> Sequence[Row]:
+        """The task's own rows, used when `task.data` names no file."""
+
+    def held_out_rows(self) -> Sequence[Row]:
+        """Rows that `training_rows` does not hold, in a fixed order."""
+
+    def prompt(self, row: Row) -> Chat:
+        """The conversation that the model continues."""
+
+    def reward(self, row: Row, completion: str) -> float:
+        """From 0 to 1. It runs off the main thread, on a peer's text, and must take bounded time."""

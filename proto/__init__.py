@@ -1,0 +1,1 @@
+"""The wire and storage formats, one package a version."""

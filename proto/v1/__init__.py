@@ -1,0 +1,1 @@
+"""Version 1. Regenerate the Python files with proto/generate."""
