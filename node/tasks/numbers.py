@@ -1,0 +1,150 @@
+"""Reads the one number that a short answer commits to. Nothing is evaluated, so no text can make it slow."""
+
+import re
+import unicodedata
+from fractions import Fraction
+
+# A sentence fits. It also bounds the work of every pattern here, and the size of every integer.
+MAX_ANSWER_CHARS = 300
+
+_DASHES = "\u2010\u2011\u2012\u2013\u2014\u2212\ufe63\uff0d"
+_PLAIN_CHARACTERS = str.maketrans(
+    {
+        **dict.fromkeys(_DASHES, "-"),
+        **{glyph: " " + unicodedata.normalize("NFKC", glyph).replace("\u2044", "/") for glyph in "¼½¾⅓⅔⅛⅜⅝⅞"},
+        **dict.fromkeys("$€£¥₹", ""),
+        "\u2044": "/",
+        "\u2019": "'",
+        "\u00d7": "*",
+        "²": "^2",
+        "³": "^3",
+    }
+)
+# In order: markup that leaves the value alone is removed, or respelled as plain text.
+_REWRITES = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in [
+        (r"\\!", ""),
+        (r"\\[,;: ]|\^\{?\\circ\b", " "),
+        (
+            r"\\(?:boxed|fbox|mbox|text(?:bf|it|rm)?|math(?:bf|rm)|left|right|displaystyle|approx)(?![a-z])",
+            " ",
+        ),
+        (r"\\(?:times|cdot)(?![a-z])", "*"),
+        (r"\{,\}", ","),
+        (r"\\[dt]?frac\s*(\{[^{}]*\}|\d)\s*(\{[^{}]*\}|\d)", r" \1/\2"),
+        (r"\\(?![a-z])|[{}]", ""),
+        (r"(?<![a-z])([ckm]?m|in|ft|yd|mi|inches|feet|meters|metres|units)\s*\^[23](?!\d)", r"\1"),
+        (r"\s+", " "),
+    ]
+]
+
+_SCALES = {
+    "hundred": 100,
+    "k": 10**3,
+    "thousand": 10**3,
+    "million": 10**6,
+    "billion": 10**9,
+    "trillion": 10**12,
+}
+_WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|[1-9]\d{0,2}(?:[ ]\d{3})+(?![\d/])|\d+)"
+_DECIMAL = rf"(?:{_WHOLE}(?:\.\d+)?|(?<![a-z.])\.\d+)"
+_NUMBER = re.compile(
+    rf"""
+    (?: (?P<minus> (?:-|\bminus\b|\bnegative\b) [ (\[*_]* ) | \+ )?
+    (?:
+        (?: (?P<whole>{_WHOLE}) [ ] (?:and[ ])? )?
+        (?P<numerator>{_DECIMAL}) [ ]?/[ ]? (?P<denominator>{_DECIMAL})
+      | (?P<decimal>{_DECIMAL})
+        (?: (?:e|[ ]?[*x][ ]?10\^) (?P<exponent>[-+]?\d{{1,3}}) (?!\d) )?
+    )
+    (?: [ ]? (?P<scale>{"|".join(_SCALES)}) \b )?
+    """,
+    re.VERBOSE,
+)
+
+_SMALL = (
+    "zero one two three four five six seven eight nine ten "
+    "eleven twelve thirteen fourteen fifteen sixteen seventeen eighteen nineteen"
+)
+_TENS = "twenty thirty forty fifty sixty seventy eighty ninety"
+_SPELLED: dict[str, int | Fraction] = {
+    **{word: value for value, word in enumerate(_SMALL.split())},
+    **{word: 10 * tens for tens, word in enumerate(_TENS.split(), start=2)},
+    **_SCALES,
+    "half": Fraction(1, 2),
+}
+
+_HEDGE = re.compile(
+    r"\b(?:or|nor|either|maybe|perhaps|possibly|probably|might|unless|not|never|cannot"
+    r"|at (?:least|most)|and (?:up|above|over|below|under))\b|n't\b|\?"
+)
+_ARITHMETIC = re.compile(
+    r"\b(?:plus|minus|multiplied|divided|squared|cubed|sqrt|root|power|factorial|log|ln|sin|cos|tan|pi"
+    r"|thirds|fourths|fifths|tenths|hundredths)\b|[\\^π]|!="
+)
+# These change a number only from just before it: `4 more than Tom` and `4 left over` both mean 4.
+_QUALIFIER = re.compile(
+    r"(?:\b(?:than|up to|over|under|above|below|between|within|except|twice|double|triple)|[-/])[ (\[*_]*$"
+)
+_OPERATOR = re.compile(r"[ ()\[\]]*(?:\*\*?|[x·:]|times|by|of|to)[ ()\[\]]*")
+
+
+def read_number(text: str) -> Fraction | None:
+    """The exact value that `text` states in digits, or None if it has none, has several, or hedges."""
+    text = text.strip()
+    if len(text) > MAX_ANSWER_CHARS:
+        return None
+    text = _plain(text)
+    numbers = list(_NUMBER.finditer(text))
+    values = {_value(number) for number in numbers}
+    if len(values) != 1 or (value := values.pop()) is None:
+        return None
+    starts = [0, *(number.end() for number in numbers)]
+    leads = [text[start : number.start()] for start, number in zip(starts, numbers, strict=False)]
+    if any(_QUALIFIER.search(lead) for lead in leads) or not all(map(_restates, leads[1:], numbers[1:])):
+        return None
+    return value if _agrees(" ".join([*leads, text[starts[-1] :]]), value) else None
+
+
+def _plain(text: str) -> str:
+    # Without the first step, dropping the currency sign would leave its backslash on the next word.
+    text = text.lower().replace("\\$", "$").translate(_PLAIN_CHARACTERS)
+    for pattern, replacement in _REWRITES:
+        text = pattern.sub(replacement, text)
+    return text
+
+
+def _value(number: re.Match[str]) -> Fraction | None:
+    if number["decimal"]:
+        value = _decimal(number["decimal"]) * Fraction(10) ** int(number["exponent"] or 0)
+    else:
+        denominator = _decimal(number["denominator"])
+        if denominator == 0:
+            return None
+        value = _decimal(number["numerator"]) / denominator
+        if number["whole"]:
+            if not 0 < value < 1:
+                return None
+            value += _decimal(number["whole"])
+    value *= _SCALES.get(number["scale"], 1)
+    return -value if number["minus"] else value
+
+
+def _decimal(digits: str) -> Fraction:
+    return Fraction(digits.replace(",", "").replace(" ", ""))
+
+
+def _restates(gap: str, number: re.Match[str]) -> bool:
+    """Whether a repeated value is said again (`2, so 2`) rather than used in a sum (`2 * 2`, `2 +2`)."""
+    return (" " in gap or "=" in gap) and not _OPERATOR.fullmatch(gap) and not number[0].startswith("+")
+
+
+def _agrees(prose: str, value: Fraction) -> bool:
+    """Whether the text around the numbers leaves their value as it is."""
+    if _HEDGE.search(prose) or _ARITHMETIC.search(prose):
+        return False
+    if any(_SPELLED.get(word, value) != value for word in re.findall("[a-z]+", prose)):
+        return False
+    # No is Unicode's class of numerals other than digits (⁴, ⑤), and Sm its mathematical symbols (<, ±, √).
+    return not any(unicodedata.category(char) in ("No", "Sm") for char in prose if char not in "=≈~")

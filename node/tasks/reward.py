@@ -1,0 +1,40 @@
+"""The reward of "Hail to the Thief" (arXiv 2511.09780): the right form and the right number."""
+
+from fractions import Fraction
+
+from dgrpo.node.tasks.numbers import read_number
+
+_TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+
+
+def answer_reward(answer: str, completion: str, form_credit: float = 0.0) -> float:
+    """1 for the right form and number, `form_credit` for the form alone, otherwise 0.
+
+    Any completion is scored in linear time. Only `answer`, which is local data, can raise ValueError.
+    """
+    expected = expected_number(answer)
+    stated = _answer_text(completion)
+    if stated is None:
+        return 0.0
+    return 1.0 if read_number(stated) == expected else form_credit
+
+
+def expected_number(answer: str) -> Fraction:
+    """The number after the last `####` of a GSM8K answer, or a bare number."""
+    result = answer.rpartition("####")[2].strip()
+    number = read_number(result)
+    if number is None:
+        raise ValueError(f"the answer must be one number, or end in '#### NUMBER'; found {result[-60:]!r}")
+    return number
+
+
+def _answer_text(completion: str) -> str | None:
+    """What the answer tags hold, if the completion is `<think>…</think><answer>…</answer>` and no more."""
+    if any(completion.count(tag) != 1 for tag in _TAGS):
+        return None
+    thinking, _, rest = completion.strip().partition("</think>")
+    rest = rest.lstrip()
+    # Text outside the tags would earn the reward along with them: a free ride for a payload.
+    if not (thinking.startswith("<think>") and rest.startswith("<answer>") and rest.endswith("</answer>")):
+        return None
+    return rest.removeprefix("<answer>").removesuffix("</answer>")
