@@ -24,6 +24,9 @@ class Task(Protocol):
     def held_out_rows(self) -> Sequence[Row]:
         """Rows that `training_rows` does not hold, in a fixed order."""
 
+    def validate(self, row: Row) -> None:
+        """Raise ValueError, saying why, if this row of a user's file cannot be scored."""
+
     def prompt(self, row: Row) -> Chat:
         """The conversation that the model continues."""
 

@@ -1,0 +1,65 @@
+"""Grade-school word problems (Cobbe et al. 2021), or any rows whose answer is a number."""
+
+from collections.abc import Sequence
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.tasks.reward import answer_reward, expected_number
+from dgrpo.node.tasks.task import Chat, Row
+
+HUB_DATASET = "openai/gsm8k"
+
+# As a system message, it also keeps the chat template from adding its own.
+INSTRUCTION = "Solve the problem. Reply as <think>working</think><answer>number</answer>"
+
+# Question, working, result. None is from GSM8K, and they are short because every prompt pays for them.
+EXAMPLES = [
+    ("Mia has 3 bags of 4 pears. She eats 5. How many are left?", "3*4=12 pears. 12-5=7 are left.", "7"),
+    ("Two friends split a $9 pie and a $7 cake. How much does each pay?", "9+7=16 in all. 16/2=8 each.", "8"),
+    ("Omar ran 6 km, then 3 times as far. How far did he run in all?", "6*3=18 km. 6+18=24 in all.", "24"),
+    ("A pen costs $5. How many can Lena buy with $80, keeping $15?", "80-15=65 to spend. 65/5=13.", "13"),
+]
+
+
+class Gsm8k:
+    def __init__(self, settings: TaskSettings) -> None:
+        self._settings = settings
+
+    def training_rows(self) -> Sequence[Row]:
+        return _hub_rows("train", setting="task.data")
+
+    def held_out_rows(self) -> Sequence[Row]:
+        return _hub_rows("test", setting="task.eval_data")
+
+    def validate(self, row: Row) -> None:
+        expected_number(row.answer)
+
+    def prompt(self, row: Row) -> Chat:
+        chat = [{"role": "system", "content": INSTRUCTION}]
+        for question, working, result in EXAMPLES[: self._settings.examples]:
+            chat.append({"role": "user", "content": question})
+            chat.append(
+                {"role": "assistant", "content": f"<think>{working}</think><answer>{result}</answer>"}
+            )
+        return [*chat, {"role": "user", "content": row.question}]
+
+    def reward(self, row: Row, completion: str) -> float:
+        return answer_reward(row.answer, completion, self._settings.form_credit)
+
+
+def _hub_rows(split: str, setting: str) -> list[Row]:
+    # Slow to import, and a run on a local file needs neither.
+    from huggingface_hub import hf_hub_download
+    from pyarrow import parquet
+
+    try:
+        path = hf_hub_download(HUB_DATASET, f"main/{split}-00000-of-00001.parquet", repo_type="dataset")
+        with parquet.ParquetFile(path) as file:
+            return [Row(record["question"], record["answer"]) for record in file.read().to_pylist()]
+    # The hub client lets its HTTP library's errors through, and that library differs between its versions.
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0].partition(". ")[0]
+        raise InputError(
+            f"cannot get the {split} rows of {HUB_DATASET} from the hub ({cause}); "
+            f"name a JSONL file of question and answer rows with --set {setting}=FILE"
+        ) from error
