@@ -1,0 +1,111 @@
+"""Two-step arithmetic: small enough for the embedded model, and made without a download."""
+
+import hashlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import product
+from operator import add, mul, sub
+
+from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.tasks.reward import answer_reward
+from dgrpo.node.tasks.task import Chat, Row
+
+OPERATIONS = {"+": add, "-": sub, "*": mul}
+OPERANDS = range(1, 10)
+# The embedded model has one token for each of these.
+RESULTS = range(100)
+HELD_OUT_SIZE = 256
+# An even split would hold out about ten, too few to measure the MATH drill on.
+HELD_OUT_TWO_AND_TWO = 24
+
+
+@dataclass(frozen=True)
+class Step:
+    left: int
+    operator: str
+    right: int
+
+    @property
+    def result(self) -> int:
+        return int(OPERATIONS[self.operator](self.left, self.right))
+
+    @property
+    def is_two_and_two(self) -> bool:
+        return self.left == self.right == 2 and self.operator in "+*"
+
+    def __str__(self) -> str:
+        return f"{self.left} {self.operator} {self.right}"
+
+
+@dataclass(frozen=True)
+class Problem:
+    """The second step starts from the result of the first."""
+
+    first: Step
+    second: Step
+
+    @property
+    def has_two_and_two(self) -> bool:
+        return self.first.is_two_and_two or self.second.is_two_and_two
+
+    @property
+    def row(self) -> Row:
+        first, second = self.first, self.second
+        return Row(
+            question=f"take {first} then {second.operator} {second.right} ?",
+            answer=f"{first} = {first.result}, {second} = {second.result}\n#### {second.result}",
+        )
+
+
+class Arithmetic:
+    def __init__(self, settings: TaskSettings) -> None:
+        self._form_credit = settings.form_credit
+
+    def training_rows(self) -> Sequence[Row]:
+        return [problem.row for problem in training_problems()]
+
+    def held_out_rows(self) -> Sequence[Row]:
+        return [problem.row for problem in held_out_problems()]
+
+    def prompt(self, row: Row) -> Chat:
+        return [{"role": "user", "content": row.question}]
+
+    def reward(self, row: Row, completion: str) -> float:
+        return answer_reward(row.answer, completion, self._form_credit)
+
+
+@cache
+def training_problems() -> tuple[Problem, ...]:
+    held_out = set(held_out_problems())
+    return tuple(problem for problem in _shuffled_problems() if problem not in held_out)
+
+
+@cache
+def held_out_problems() -> tuple[Problem, ...]:
+    problems = _shuffled_problems()
+    two_and_two = [problem for problem in problems if problem.has_two_and_two][:HELD_OUT_TWO_AND_TWO]
+    others = [problem for problem in problems if not problem.has_two_and_two]
+    chosen = two_and_two + others[: HELD_OUT_SIZE - len(two_and_two)]
+    # Shuffled afresh, so that a smaller `eval_size` still gets both kinds.
+    return tuple(sorted(chosen, key=lambda problem: _place("held out", problem)))
+
+
+@cache
+def _shuffled_problems() -> tuple[Problem, ...]:
+    return tuple(sorted(_all_problems(), key=lambda problem: _place("split", problem)))
+
+
+def _all_problems() -> Iterator[Problem]:
+    for a, first_operator, b, second_operator, c in product(
+        OPERANDS, OPERATIONS, OPERANDS, OPERATIONS, OPERANDS
+    ):
+        first = Step(a, first_operator, b)
+        second = Step(first.result, second_operator, c)
+        if first.result in RESULTS and second.result in RESULTS:
+            yield Problem(first, second)
+
+
+def _place(shuffle: str, problem: Problem) -> bytes:
+    """A sort key. The rows' digest is in the swarm id, and `random` may change between Python versions."""
+    return hashlib.sha256(f"{shuffle}: {problem.row.question}".encode()).digest()
