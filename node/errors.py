@@ -7,3 +7,8 @@ class InputError(Exception):
 
 class Halt(Exception):
     """The node cannot go on safely. The message names the peer or setting at fault."""
+
+
+def first_line(error: BaseException) -> str:
+    """The gist of a library's error, for a one-line message."""
+    return str(error).strip().partition("\n")[0] or type(error).__name__

@@ -1,0 +1,3 @@
+from dgrpo.node.cli.app import main
+
+main()

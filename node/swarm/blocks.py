@@ -1,0 +1,130 @@
+"""Blocks, and the messages that propose, vote on and commit them."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from dgrpo.node.swarm.agreement import Message, Proposal, Step, Vote
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.messages import DIGEST_BYTES, Kind, Reason, Refused, Signed, digest_of, parsed, verified
+from dgrpo.node.swarm.records import Report, decode_report
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+Fault = tuple[Signed, Signed]
+
+VOTE_KINDS = {Step.PREVOTE: Kind.PREVOTE, Step.PRECOMMIT: Kind.PRECOMMIT}
+_VOTE_STEPS = {kind: step for step, kind in VOTE_KINDS.items()}
+
+
+@dataclass(frozen=True)
+class Block:
+    parent: bytes
+    reports: tuple[Signed, ...]
+    faults: tuple[Fault, ...]
+    joins: tuple[Signed, ...]
+    leaves: tuple[Signed, ...]
+    # Protobuf has no canonical form, so the bytes that were voted on travel with the block.
+    encoded: bytes
+
+    @cached_property
+    def digest(self) -> bytes:
+        return digest_of(self.encoded)
+
+    @cached_property
+    def reported(self) -> dict[PeerId, Report]:
+        return {report.signer: decode_report(report.body) for report in self.reports}
+
+    def at_fault(self, kind: Kind) -> set[PeerId]:
+        return {first.signer for first, _ in self.faults if first.kind == kind}
+
+
+@dataclass(frozen=True)
+class Commit:
+    """A block, the precommits that prove it was agreed, and the contributions it has an outcome for."""
+
+    block: Block
+    precommits: tuple[Signed, ...]
+    contributions: tuple[Signed, ...]
+
+    def to_wire(self) -> pb.Commit:
+        return pb.Commit(
+            block=self.block.encoded,
+            precommits=_all_to_wire(self.precommits),
+            contributions=_all_to_wire(self.contributions),
+        )
+
+
+def make_block(
+    parent: bytes,
+    reports: Sequence[Signed] = (),
+    faults: Sequence[Fault] = (),
+    joins: Sequence[Signed] = (),
+    leaves: Sequence[Signed] = (),
+) -> Block:
+    wire = pb.Block(
+        parent=parent,
+        reports=_all_to_wire(reports),
+        faults=[
+            pb.Fault(first=first.to_wire(with_body=False), second=second.to_wire(with_body=False))
+            for first, second in faults
+        ],
+        joins=_all_to_wire(joins),
+        leaves=_all_to_wire(leaves),
+    )
+    return Block(parent, tuple(reports), tuple(faults), tuple(joins), tuple(leaves), wire.SerializeToString())
+
+
+def decode_block(encoded: bytes, swarm: bytes) -> Block:
+    wire = parsed(pb.Block, encoded)
+    faults = tuple(
+        (verified(fault.first, swarm, with_body=False), verified(fault.second, swarm, with_body=False))
+        for fault in wire.faults
+    )
+    return Block(
+        wire.parent,
+        _all_verified(wire.reports, swarm),
+        faults,
+        _all_verified(wire.joins, swarm),
+        _all_verified(wire.leaves, swarm),
+        encoded,
+    )
+
+
+def decode_commit(wire: pb.Commit, swarm: bytes) -> Commit:
+    return Commit(
+        decode_block(wire.block, swarm),
+        _all_verified(wire.precommits, swarm),
+        _all_verified(wire.contributions, swarm),
+    )
+
+
+def encode_proposal(block: Block, valid_view: int) -> bytes:
+    return pb.Proposal(block=block.encoded, valid_view=valid_view).SerializeToString()
+
+
+def encode_vote(block_digest: bytes | None) -> bytes:
+    return pb.Vote(block_digest=block_digest).SerializeToString()
+
+
+def proposed_block(proposal: Signed) -> Block:
+    return decode_block(parsed(pb.Proposal, proposal.body).block, proposal.swarm)
+
+
+def agreement_message(message: Signed) -> Message:
+    """A signed proposal or vote as the state machine sees it."""
+    if message.kind == Kind.PROPOSAL:
+        proposal = parsed(pb.Proposal, message.body)
+        return Proposal(message.signer, message.view, digest_of(proposal.block), proposal.valid_view)
+    value = parsed(pb.Vote, message.body).block_digest or None
+    # One spelling for each vote, or a liar could fill the pool with copies of one.
+    if message.body != encode_vote(value) or (value and len(value) != DIGEST_BYTES):
+        raise Refused(Reason.MALFORMED, "a vote names no block")
+    return Vote(message.signer, message.view, _VOTE_STEPS[message.kind], value)
+
+
+def _all_to_wire(messages: Iterable[Signed]) -> list[pb.Signed]:
+    return [message.to_wire() for message in messages]
+
+
+def _all_verified(wires: Iterable[pb.Signed], swarm: bytes) -> tuple[Signed, ...]:
+    return tuple(verified(wire, swarm) for wire in wires)

@@ -1,0 +1,127 @@
+"""The state that the ledger's blocks add up to, and the rules that a next block must meet."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from dgrpo.node.swarm import limits
+from dgrpo.node.swarm.blocks import Block, Commit, encode_vote
+from dgrpo.node.swarm.deal import slot_owners
+from dgrpo.node.swarm.genesis import Genesis
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.messages import Height, Kind, Reason, Refused, Signed
+from dgrpo.node.swarm.outcome import Outcomes, outcomes_of
+from dgrpo.node.swarm.quorum import quorum
+from dgrpo.node.swarm.roster import Roster
+
+# A joiner trails the members a little, so its request stays good for this many rounds.
+JOIN_WINDOW = 8
+
+
+@dataclass(frozen=True)
+class Chain:
+    # The height to be agreed next, the digest of the block before it, and its members.
+    height: Height
+    parent: bytes
+    roster: Roster
+
+    @classmethod
+    def founded(cls, genesis: Genesis) -> "Chain":
+        return cls(Height(0), genesis.swarm, Roster(genesis, (genesis.founder,)))
+
+    @property
+    def genesis(self) -> Genesis:
+        return self.roster.genesis
+
+    @property
+    def members(self) -> tuple[PeerId, ...]:
+        return self.roster.members
+
+    @property
+    def quorum(self) -> int:
+        return quorum(len(self.members))
+
+    def size_limit(self, kind: Kind, signer: PeerId) -> int:
+        manifest = self.genesis.manifest
+        match kind:
+            case Kind.CONTRIBUTION:
+                slots = slot_owners(manifest, self.height.round, self.members).count(signer)
+                return limits.contribution_bytes(manifest, slots)
+            case Kind.REPORT:
+                return limits.report_bytes(manifest, len(self.members))
+            case Kind.PROPOSAL:
+                return limits.block_bytes(manifest, len(self.members))
+            case _:
+                return limits.JOIN_BYTES
+
+    def check_size(self, message: Signed) -> None:
+        if len(message.body) > self.size_limit(message.kind, message.signer):
+            raise Refused(Reason.OVERSIZED)
+
+    def outcomes(self, block: Block) -> Outcomes:
+        reported = {reporter: report.verdicts for reporter, report in block.reported.items()}
+        return outcomes_of(reported, self.members, block.at_fault(Kind.CONTRIBUTION))
+
+    def with_join(self, roster: Roster, join: Signed) -> Roster:
+        _require(join.kind == Kind.JOIN, "a request to join is of another kind")
+        self.check_size(join)
+        if abs(join.height.round - self.height.round) > JOIN_WINDOW:
+            raise Refused(Reason.OTHER_ROUND, "a request to join is from another round")
+        return roster.joined_by(join)
+
+    def after(self, block: Block) -> "Chain":
+        """The chain with this block added. Raises Refused if the block breaks a rule."""
+        _require(block.parent == self.parent, "the block does not follow the last one")
+        self._check_signers(block.reports, Kind.REPORT)
+        self._check_signers(block.leaves, Kind.LEAVE)
+        self._check_faults(block)
+        roster = self.roster
+        for join in block.joins:
+            roster = self.with_join(roster, join)
+        if self.height.round == 0:
+            _require(len(roster.members) >= self.genesis.manifest.min_members, "too few founding members")
+        else:
+            _require(len(block.reports) >= self.quorum, "the block has no quorum of reports")
+            joiners = {join.signer for join in block.joins}
+            leaving = {leave.signer for leave in block.leaves}
+            roster = roster.after_round(self.height.round, joiners | set(self.outcomes(block)), leaving)
+        return Chain(Height(self.height.round + 1), block.digest, roster)
+
+    def check_commit(self, commit: Commit) -> None:
+        """Raises Refused unless a quorum agreed on the block and every contribution it names is here."""
+        self._check_signers(commit.precommits, Kind.PRECOMMIT)
+        votes = {(vote.view, vote.body) for vote in commit.precommits}
+        _require(len(commit.precommits) >= self.quorum, "the commit has no quorum of precommits")
+        _require(
+            votes == {(commit.precommits[0].view, encode_vote(commit.block.digest))},
+            "the precommits are not for this block in one view",
+        )
+        self._check_signers(commit.contributions, Kind.CONTRIBUTION)
+        _require(
+            {each.signer: each.digest for each in commit.contributions}
+            == {sender: outcome.digest for sender, outcome in self.outcomes(commit.block).items()},
+            "the commit's contributions are not the ones its block names",
+        )
+
+    def _check_signers(self, messages: Sequence[Signed], kind: Kind) -> None:
+        signers = {message.signer for message in messages}
+        _require(
+            len(signers) == len(messages)
+            and signers <= set(self.members)
+            and all(message.kind == kind and message.height == self.height for message in messages),
+            f"each {kind.name.lower()} must be this round's, from a different member",
+        )
+
+    def _check_faults(self, block: Block) -> None:
+        for first, second in block.faults:
+            _require(first.kind in (Kind.CONTRIBUTION, Kind.REPORT), "a proof of fault is of the wrong kind")
+            self._check_signers([first], first.kind)
+            self._check_signers([second], first.kind)
+            _require(
+                first.signer == second.signer and first.digest != second.digest, "a proof shows no fault"
+            )
+        _require(not block.at_fault(Kind.REPORT) & set(block.reported), "the block counts a void report")
+
+
+def _require(holds: bool, otherwise: str) -> None:
+    if not holds:
+        raise Refused(Reason.MALFORMED, otherwise)

@@ -1,0 +1,58 @@
+"""Who samples what. A slot's row and seed never depend on the roster, so there is no identity to grind."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from hashlib import sha256
+
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.manifest import Manifest
+
+
+@dataclass(frozen=True, order=True)
+class Slot:
+    prompt: int
+    sample: int
+    row: int
+    seed: int
+
+
+Share = tuple[Slot, ...]
+Deal = dict[PeerId, Share]
+
+
+def derived_seed(*parts: int | str) -> int:
+    """63 bits, since vLLM takes a seed as a signed 64-bit integer."""
+    text = "/".join(str(part) for part in parts)
+    return int.from_bytes(sha256(text.encode()).digest()[:8], "big") >> 1
+
+
+def round_slots(manifest: Manifest, round_number: int, row_count: int) -> list[Slot]:
+    slots = []
+    for prompt in range(manifest.grpo.prompts):
+        epoch, place = divmod((round_number - 1) * manifest.grpo.prompts + prompt, row_count)
+        row = _shuffled_rows(manifest.seed, epoch, row_count)[place]
+        for sample in range(manifest.grpo.group):
+            seed = derived_seed("slot", manifest.seed, round_number, prompt, sample)
+            slots.append(Slot(prompt, sample, row, seed))
+    return slots
+
+
+def deal(manifest: Manifest, round_number: int, row_count: int, roster: Sequence[PeerId]) -> Deal:
+    shares: dict[PeerId, list[Slot]] = {member: [] for member in roster}
+    slots = round_slots(manifest, round_number, row_count)
+    for slot, owner in zip(slots, slot_owners(manifest, round_number, roster), strict=True):
+        shares[owner].append(slot)
+    return {member: tuple(share) for member, share in shares.items()}
+
+
+def slot_owners(manifest: Manifest, round_number: int, roster: Sequence[PeerId]) -> list[PeerId]:
+    """Slots (horizontal) or groups (vertical) go round the roster, starting one member on each round."""
+    step = 1 if manifest.topology == "horizontal" else manifest.grpo.group
+    return [roster[(index // step + round_number) % len(roster)] for index in range(manifest.slots)]
+
+
+@lru_cache(maxsize=2)
+def _shuffled_rows(seed: int, epoch: int, row_count: int) -> list[int]:
+    # A hash, because no random generator promises the same order in every release.
+    return sorted(range(row_count), key=lambda row: derived_seed("row", seed, epoch, row))

@@ -1,0 +1,93 @@
+"""The bodies of contributions and reports."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from dgrpo.node.swarm.identity import PeerId, public_key_of
+from dgrpo.node.swarm.messages import DIGEST_BYTES, Reason, Refused, parsed, peer_from_wire
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+# The names of checks reach logs and terminals, so a peer gets no free text there.
+_CHECK_NAME = re.compile(r"[\w.-]{1,32}", re.ASCII)
+
+
+@dataclass(frozen=True)
+class Completion:
+    row: int
+    text: str
+    tokens: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Mark:
+    """One completion's reward, None if it could not be computed, and the defenses that object to it."""
+
+    reward: float | None
+    objections: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """On the contribution with this digest: the check that it failed whole, or else its marks."""
+
+    digest: bytes
+    refusal: str = ""
+    marks: tuple[Mark, ...] = ()
+
+
+@dataclass(frozen=True)
+class Report:
+    verdicts: Mapping[PeerId, Verdict]
+    weights_digest: bytes
+    optimiser_digest: bytes
+
+
+def encode_contribution(completions: Sequence[Completion]) -> bytes:
+    wire = [pb.Completion(row=each.row, text=each.text, tokens=each.tokens) for each in completions]
+    return pb.Contribution(completions=wire).SerializeToString()
+
+
+def decode_contribution(body: bytes, expected: int) -> list[Completion]:
+    wire = parsed(pb.Contribution, body).completions
+    if len(wire) != expected:
+        raise Refused(Reason.MALFORMED, f"it has {len(wire)} completions for {expected} slots")
+    return [Completion(each.row, each.text, tuple(each.tokens)) for each in wire]
+
+
+def encode_report(report: Report) -> bytes:
+    verdicts = [
+        pb.Verdict(
+            sender=public_key_of(sender),
+            digest=verdict.digest,
+            refusal=verdict.refusal,
+            marks=[pb.Mark(reward=mark.reward, objections=mark.objections) for mark in verdict.marks],
+        )
+        for sender, verdict in sorted(report.verdicts.items())
+    ]
+    return pb.Report(
+        verdicts=verdicts, weights_digest=report.weights_digest, optimiser_digest=report.optimiser_digest
+    ).SerializeToString()
+
+
+def decode_report(body: bytes) -> Report:
+    wire = parsed(pb.Report, body)
+    verdicts = {peer_from_wire(each.sender): _decode_verdict(each) for each in wire.verdicts}
+    if len(verdicts) != len(wire.verdicts):
+        raise Refused(Reason.MALFORMED, "a report has two verdicts on one sender")
+    return Report(verdicts, wire.weights_digest, wire.optimiser_digest)
+
+
+def _decode_verdict(wire: pb.Verdict) -> Verdict:
+    marks = tuple(
+        Mark(mark.reward if mark.HasField("reward") else None, tuple(mark.objections)) for mark in wire.marks
+    )
+    names = {name for mark in marks for name in mark.objections} | ({wire.refusal} - {""})
+    if (
+        len(wire.digest) != DIGEST_BYTES
+        or not all(_CHECK_NAME.fullmatch(name) for name in names)
+        or not all(mark.reward is None or math.isfinite(mark.reward) for mark in marks)
+    ):
+        raise Refused(Reason.MALFORMED, "a report has a senseless verdict")
+    return Verdict(wire.digest, wire.refusal, marks)

@@ -1,0 +1,66 @@
+"""Who is a member, who may become one, and who is dropped."""
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field, replace
+
+from dgrpo.node.swarm.genesis import Genesis
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.invites import Ticket, proven_ticket
+from dgrpo.node.swarm.manifest import MAX_MEMBERS
+from dgrpo.node.swarm.messages import Reason, Refused, Signed
+
+
+@dataclass(frozen=True)
+class Roster:
+    genesis: Genesis
+    # Sorted, which fixes the deal and the order of proposers.
+    members: tuple[PeerId, ...]
+    # The last round of each former member. They need no new invite.
+    departed: Mapping[PeerId, int] = field(default_factory=dict)
+    missed: Mapping[PeerId, int] = field(default_factory=dict)
+    ticket_uses: Mapping[Ticket, int] = field(default_factory=dict)
+
+    def knows(self, peer: PeerId) -> bool:
+        return peer in self.members or peer in self.departed
+
+    def admit(self, peer: PeerId, credential: bytes) -> Ticket | None:
+        """The ticket that joining would spend, if any. Raises Refused for a peer that may not join."""
+        manifest = self.genesis.manifest
+        if self.knows(peer) or manifest.admission == "open":
+            return None
+        if manifest.admission == "allowlist":
+            if peer not in manifest.allowlist:
+                raise Refused(Reason.STRANGER, f"{peer} is not on this swarm's allowlist")
+            return None
+        ticket = proven_ticket(credential, self.genesis.swarm, peer)
+        if not self.knows(ticket.inviter):
+            raise Refused(Reason.STRANGER, "the invite was not made by a member")
+        if self.ticket_uses.get(ticket, 0) >= ticket.uses:
+            raise Refused(Reason.STRANGER, "the invite is used up; ask for another")
+        return ticket
+
+    def joined_by(self, join: Signed) -> "Roster":
+        if join.signer in self.members or len(self.members) >= MAX_MEMBERS:
+            raise Refused(Reason.SURPLUS, "the joiner is a member already, or the roster is full")
+        if join.height.round <= self.departed.get(join.signer, -1):
+            raise Refused(Reason.OTHER_ROUND, "a request to join is from before its signer left")
+        uses = dict(self.ticket_uses)
+        if ticket := self.admit(join.signer, join.body):
+            uses[ticket] = uses.get(ticket, 0) + 1
+        return replace(self, members=tuple(sorted((*self.members, join.signer))), ticket_uses=uses)
+
+    def after_round(
+        self, round_number: int, present: Collection[PeerId], leaving: Collection[PeerId]
+    ) -> "Roster":
+        missed = {each: self.missed.get(each, 0) + 1 for each in self.members if each not in present}
+        limit = self.genesis.manifest.max_missed
+        going = {each for each in self.members if each in leaving or missed.get(each, 0) >= limit}
+        if len(going) == len(self.members):
+            # Nobody would be left to admit anyone, so the swarm rests with its roster until they return.
+            going = set()
+        return replace(
+            self,
+            members=tuple(each for each in self.members if each not in going),
+            departed={**self.departed, **dict.fromkeys(going, round_number)},
+            missed={each: count for each, count in missed.items() if each not in going},
+        )

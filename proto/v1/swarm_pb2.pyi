@@ -1,0 +1,252 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    KIND_UNSPECIFIED: _ClassVar[Kind]
+    KIND_CONTRIBUTION: _ClassVar[Kind]
+    KIND_REPORT: _ClassVar[Kind]
+    KIND_PROPOSAL: _ClassVar[Kind]
+    KIND_PREVOTE: _ClassVar[Kind]
+    KIND_PRECOMMIT: _ClassVar[Kind]
+    KIND_JOIN: _ClassVar[Kind]
+    KIND_LEAVE: _ClassVar[Kind]
+    KIND_ADDRESSES: _ClassVar[Kind]
+KIND_UNSPECIFIED: Kind
+KIND_CONTRIBUTION: Kind
+KIND_REPORT: Kind
+KIND_PROPOSAL: Kind
+KIND_PREVOTE: Kind
+KIND_PRECOMMIT: Kind
+KIND_JOIN: Kind
+KIND_LEAVE: Kind
+KIND_ADDRESSES: Kind
+
+class HelloRequest(_message.Message):
+    __slots__ = ("swarm", "credential")
+    SWARM_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
+    swarm: bytes
+    credential: Credential
+    def __init__(self, swarm: _Optional[bytes] = ..., credential: _Optional[_Union[Credential, _Mapping]] = ...) -> None: ...
+
+class HelloReply(_message.Message):
+    __slots__ = ("genesis",)
+    GENESIS_FIELD_NUMBER: _ClassVar[int]
+    genesis: bytes
+    def __init__(self, genesis: _Optional[bytes] = ...) -> None: ...
+
+class PushRequest(_message.Message):
+    __slots__ = ("messages",)
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    messages: _containers.RepeatedCompositeFieldContainer[Signed]
+    def __init__(self, messages: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ...) -> None: ...
+
+class PushReply(_message.Message):
+    __slots__ = ("refusals",)
+    REFUSALS_FIELD_NUMBER: _ClassVar[int]
+    refusals: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, refusals: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PullRequest(_message.Message):
+    __slots__ = ("round", "pass_number", "have", "credential")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    PASS_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    HAVE_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    pass_number: int
+    have: _containers.RepeatedScalarFieldContainer[bytes]
+    credential: Credential
+    def __init__(self, round: _Optional[int] = ..., pass_number: _Optional[int] = ..., have: _Optional[_Iterable[bytes]] = ..., credential: _Optional[_Union[Credential, _Mapping]] = ...) -> None: ...
+
+class PullReply(_message.Message):
+    __slots__ = ("round", "pass_number", "messages", "commits")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    PASS_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    MESSAGES_FIELD_NUMBER: _ClassVar[int]
+    COMMITS_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    pass_number: int
+    messages: _containers.RepeatedCompositeFieldContainer[Signed]
+    commits: _containers.RepeatedCompositeFieldContainer[Commit]
+    def __init__(self, round: _Optional[int] = ..., pass_number: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ...) -> None: ...
+
+class Signed(_message.Message):
+    __slots__ = ("swarm", "round", "pass_number", "kind", "view", "signer", "digest", "signature", "body")
+    SWARM_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    PASS_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    VIEW_FIELD_NUMBER: _ClassVar[int]
+    SIGNER_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    BODY_FIELD_NUMBER: _ClassVar[int]
+    swarm: bytes
+    round: int
+    pass_number: int
+    kind: Kind
+    view: int
+    signer: bytes
+    digest: bytes
+    signature: bytes
+    body: bytes
+    def __init__(self, swarm: _Optional[bytes] = ..., round: _Optional[int] = ..., pass_number: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., view: _Optional[int] = ..., signer: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
+
+class Genesis(_message.Message):
+    __slots__ = ("version", "manifest_json", "founder", "digests")
+    class DigestsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    VERSION_FIELD_NUMBER: _ClassVar[int]
+    MANIFEST_JSON_FIELD_NUMBER: _ClassVar[int]
+    FOUNDER_FIELD_NUMBER: _ClassVar[int]
+    DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    version: int
+    manifest_json: str
+    founder: bytes
+    digests: _containers.ScalarMap[str, str]
+    def __init__(self, version: _Optional[int] = ..., manifest_json: _Optional[str] = ..., founder: _Optional[bytes] = ..., digests: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class Completion(_message.Message):
+    __slots__ = ("row", "text", "tokens")
+    ROW_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    row: int
+    text: str
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, row: _Optional[int] = ..., text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Contribution(_message.Message):
+    __slots__ = ("completions",)
+    COMPLETIONS_FIELD_NUMBER: _ClassVar[int]
+    completions: _containers.RepeatedCompositeFieldContainer[Completion]
+    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ...) -> None: ...
+
+class Mark(_message.Message):
+    __slots__ = ("reward", "objections")
+    REWARD_FIELD_NUMBER: _ClassVar[int]
+    OBJECTIONS_FIELD_NUMBER: _ClassVar[int]
+    reward: float
+    objections: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, reward: _Optional[float] = ..., objections: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class Verdict(_message.Message):
+    __slots__ = ("sender", "digest", "refusal", "marks")
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    MARKS_FIELD_NUMBER: _ClassVar[int]
+    sender: bytes
+    digest: bytes
+    refusal: str
+    marks: _containers.RepeatedCompositeFieldContainer[Mark]
+    def __init__(self, sender: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., refusal: _Optional[str] = ..., marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ...) -> None: ...
+
+class Report(_message.Message):
+    __slots__ = ("verdicts", "weights_digest", "optimiser_digest")
+    VERDICTS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    OPTIMISER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    verdicts: _containers.RepeatedCompositeFieldContainer[Verdict]
+    weights_digest: bytes
+    optimiser_digest: bytes
+    def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., weights_digest: _Optional[bytes] = ..., optimiser_digest: _Optional[bytes] = ...) -> None: ...
+
+class Fault(_message.Message):
+    __slots__ = ("first", "second")
+    FIRST_FIELD_NUMBER: _ClassVar[int]
+    SECOND_FIELD_NUMBER: _ClassVar[int]
+    first: Signed
+    second: Signed
+    def __init__(self, first: _Optional[_Union[Signed, _Mapping]] = ..., second: _Optional[_Union[Signed, _Mapping]] = ...) -> None: ...
+
+class Block(_message.Message):
+    __slots__ = ("parent", "reports", "faults", "joins", "leaves")
+    PARENT_FIELD_NUMBER: _ClassVar[int]
+    REPORTS_FIELD_NUMBER: _ClassVar[int]
+    FAULTS_FIELD_NUMBER: _ClassVar[int]
+    JOINS_FIELD_NUMBER: _ClassVar[int]
+    LEAVES_FIELD_NUMBER: _ClassVar[int]
+    parent: bytes
+    reports: _containers.RepeatedCompositeFieldContainer[Signed]
+    faults: _containers.RepeatedCompositeFieldContainer[Fault]
+    joins: _containers.RepeatedCompositeFieldContainer[Signed]
+    leaves: _containers.RepeatedCompositeFieldContainer[Signed]
+    def __init__(self, parent: _Optional[bytes] = ..., reports: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., joins: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., leaves: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ...) -> None: ...
+
+class Proposal(_message.Message):
+    __slots__ = ("block", "valid_view")
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    VALID_VIEW_FIELD_NUMBER: _ClassVar[int]
+    block: bytes
+    valid_view: int
+    def __init__(self, block: _Optional[bytes] = ..., valid_view: _Optional[int] = ...) -> None: ...
+
+class Vote(_message.Message):
+    __slots__ = ("block_digest",)
+    BLOCK_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    block_digest: bytes
+    def __init__(self, block_digest: _Optional[bytes] = ...) -> None: ...
+
+class Commit(_message.Message):
+    __slots__ = ("block", "precommits", "contributions")
+    BLOCK_FIELD_NUMBER: _ClassVar[int]
+    PRECOMMITS_FIELD_NUMBER: _ClassVar[int]
+    CONTRIBUTIONS_FIELD_NUMBER: _ClassVar[int]
+    block: bytes
+    precommits: _containers.RepeatedCompositeFieldContainer[Signed]
+    contributions: _containers.RepeatedCompositeFieldContainer[Signed]
+    def __init__(self, block: _Optional[bytes] = ..., precommits: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., contributions: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ...) -> None: ...
+
+class Ticket(_message.Message):
+    __slots__ = ("inviter", "key", "uses", "signature")
+    INVITER_FIELD_NUMBER: _ClassVar[int]
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    USES_FIELD_NUMBER: _ClassVar[int]
+    SIGNATURE_FIELD_NUMBER: _ClassVar[int]
+    inviter: bytes
+    key: bytes
+    uses: int
+    signature: bytes
+    def __init__(self, inviter: _Optional[bytes] = ..., key: _Optional[bytes] = ..., uses: _Optional[int] = ..., signature: _Optional[bytes] = ...) -> None: ...
+
+class Credential(_message.Message):
+    __slots__ = ("ticket", "proof")
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    PROOF_FIELD_NUMBER: _ClassVar[int]
+    ticket: Ticket
+    proof: bytes
+    def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., proof: _Optional[bytes] = ...) -> None: ...
+
+class Invite(_message.Message):
+    __slots__ = ("swarm", "addresses", "ticket", "secret")
+    SWARM_FIELD_NUMBER: _ClassVar[int]
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    TICKET_FIELD_NUMBER: _ClassVar[int]
+    SECRET_FIELD_NUMBER: _ClassVar[int]
+    swarm: bytes
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    ticket: Ticket
+    secret: bytes
+    def __init__(self, swarm: _Optional[bytes] = ..., addresses: _Optional[_Iterable[str]] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ..., secret: _Optional[bytes] = ...) -> None: ...
+
+class Addresses(_message.Message):
+    __slots__ = ("addresses", "expires")
+    ADDRESSES_FIELD_NUMBER: _ClassVar[int]
+    EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    addresses: _containers.RepeatedScalarFieldContainer[str]
+    expires: float
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ..., expires: _Optional[float] = ...) -> None: ...
