@@ -8,7 +8,7 @@ from itertools import product
 from operator import add, mul, sub
 
 from dgrpo.node.swarm.manifest import TaskSettings
-from dgrpo.node.tasks.reward import answer_reward
+from dgrpo.node.tasks.reward import answer_reward, expected_number
 from dgrpo.node.tasks.task import Chat, Row
 
 OPERATIONS = {"+": add, "-": sub, "*": mul}
@@ -67,6 +67,9 @@ class Arithmetic:
 
     def held_out_rows(self) -> Sequence[Row]:
         return [problem.row for problem in held_out_problems()]
+
+    def validate(self, row: Row) -> None:
+        expected_number(row.answer)
 
     def prompt(self, row: Row) -> Chat:
         return [{"role": "user", "content": row.question}]

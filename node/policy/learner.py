@@ -1,0 +1,134 @@
+"""The GRPO update."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from hashlib import sha256
+
+import torch
+from torch import Tensor
+
+from dgrpo.node.grpo.advantages import group_advantages
+from dgrpo.node.grpo.objective import clipped_loss, kl_estimate, sequence_mean_weights
+from dgrpo.node.policy.model import Model, Tokens
+from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits, pack
+from dgrpo.node.swarm.manifest import GrpoSettings
+
+
+@dataclass(frozen=True)
+class Group:
+    prompt: Tokens
+    completions: tuple[Tokens, ...]
+    rewards: tuple[float, ...]
+
+
+@dataclass(frozen=True)
+class Update:
+    groups_with_signal: int = 0
+    steps: int = 0
+    # Steps left out because their gradient was not finite.
+    skipped_steps: int = 0
+    loss: float = 0.0
+    gradient_norm: float = 0.0
+
+
+class Learner:
+    def __init__(self, model: Model, settings: GrpoSettings, temperature: float) -> None:
+        self.model = model
+        self._settings = settings
+        self._temperature = temperature
+        self._parameters = dict(model.network.named_parameters())
+        self.optimiser = torch.optim.Adam(self._parameters.values(), lr=settings.lr)
+        self._reference = replace(model, network=copy.deepcopy(model.network)) if settings.kl else None
+
+    def update(self, batch: Sequence[Group]) -> Update:
+        episodes: list[Episode] = []
+        advantages: list[float] = []
+        groups_with_signal = 0
+        for group in batch:
+            advantages_G = group_advantages(torch.tensor(group.rewards, dtype=torch.float64))
+            groups_with_signal += bool(advantages_G.any())
+            # Without a KL term, a group of equal rewards adds nothing to the gradient.
+            if advantages_G.any() or self._reference:
+                episodes += [Episode(group.prompt, completion) for completion in group.completions]
+                advantages += advantages_G.tolist()
+        if not episodes:
+            return Update()
+
+        micro_batches = pack(self.model, episodes, self._settings.micro_batch_tokens)
+        sequences = sum(len(group.completions) for group in batch)
+        with torch.no_grad():
+            references = [
+                self._logprobs(self._reference, episodes, micro) if self._reference else None
+                for micro in micro_batches
+            ]
+        sampled_with: dict[int, Tensor] = {}
+        steps, loss, norm = 0, 0.0, 0.0
+        for _ in range(self._settings.updates):
+            loss = 0.0
+            for number, (micro, reference_T) in enumerate(zip(micro_batches, references, strict=True)):
+                lengths_S = self.model.tensor([len(episodes[index].completion) for index in micro.order])
+                advantages_S = self.model.tensor([advantages[index] for index in micro.order])
+                logprobs_T = self._logprobs(self.model, episodes, micro)
+                # The first pass runs on the weights that sampled the batch.
+                old_T = sampled_with.setdefault(number, logprobs_T.detach())
+                advantages_T = advantages_S.repeat_interleave(lengths_S)
+                losses_T = clipped_loss(logprobs_T, old_T, advantages_T, self._settings.clip)
+                if reference_T is not None:
+                    losses_T = losses_T + self._settings.kl * kl_estimate(logprobs_T, reference_T)
+                micro_loss = (losses_T * sequence_mean_weights(lengths_S, sequences)).sum()
+                micro_loss.backward()
+                loss += micro_loss.item()
+            if (stepped := self._step()) is not None:
+                steps, norm = steps + 1, stepped
+        return Update(groups_with_signal, steps, self._settings.updates - steps, loss, norm)
+
+    def weights_digest(self) -> bytes:
+        return tensors_digest(self._parameters.items())
+
+    def optimiser_digest(self) -> bytes:
+        return tensors_digest(self._optimiser_state().items())
+
+    def state(self) -> dict[str, Tensor]:
+        weights = {f"weights/{name}": parameter.detach() for name, parameter in self._parameters.items()}
+        return weights | self._optimiser_state()
+
+    def restore(self, state: dict[str, Tensor]) -> None:
+        places = {name: place for place, name in enumerate(self._parameters)}
+        moments: dict[int, dict[str, Tensor]] = {}
+        for key, tensor in state.items():
+            part, _, name = key.partition("/")
+            if part == "weights":
+                self._parameters[name].data.copy_(tensor)
+            else:
+                moments.setdefault(places[name], {})[part] = tensor.clone()
+        self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})
+
+    def _logprobs(self, model: Model, episodes: Sequence[Episode], micro: MicroBatch) -> Tensor:
+        logits_TV, targets_T = completion_logits(model, episodes, micro)
+        return (logits_TV.float() / self._temperature).log_softmax(-1).gather(1, targets_T[:, None])[:, 0]
+
+    def _step(self) -> float | None:
+        """The gradient's norm, or None if it was not finite and so was not applied."""
+        limit = self._settings.max_grad_norm or torch.inf
+        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit)
+        if norm.isfinite():
+            self.optimiser.step()
+        self.optimiser.zero_grad()
+        return float(norm) if norm.isfinite() else None
+
+    def _optimiser_state(self) -> dict[str, Tensor]:
+        return {
+            f"{part}/{name}": tensor
+            for name, parameter in self._parameters.items()
+            for part, tensor in self.optimiser.state.get(parameter, {}).items()
+        }
+
+
+def tensors_digest(tensors: Iterable[tuple[str, Tensor]]) -> bytes:
+    """Over values and shapes. Names only fix the order, since transformers has renamed them before."""
+    digest = sha256()
+    for _, tensor in sorted(tensors, key=lambda named: named[0]):
+        digest.update(str(tuple(tensor.shape)).encode())
+        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
+    return digest.digest()

@@ -1,0 +1,89 @@
+"""A causal language model and its tokenizer, as the sampler and the learner use them."""
+
+import inspect
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
+from dgrpo.node.tasks.task import Chat
+
+Tokens = tuple[int, ...]
+
+# Some chat templates print today's date, and members' clocks and time zones differ.
+_TEMPLATE_DATE = date(2025, 1, 1)
+
+
+@dataclass(frozen=True)
+class Model:
+    network: PreTrainedModel
+    tokenizer: PreTrainedTokenizerBase
+    # In the generation config's order; the first is the one to end a written completion with.
+    stop_tokens: Tokens
+    # What the architecture was seen to get right when it was loaded.
+    decodes_together: bool = False
+    shares_prompts: bool = False
+
+    @cached_property
+    def vocabulary_size(self) -> int:
+        return int(self.network.config.get_text_config().vocab_size)
+
+    @cached_property
+    def context_size(self) -> int | None:
+        return getattr(self.network.config.get_text_config(), "max_position_embeddings", None)
+
+    @cached_property
+    def attention_window(self) -> int | None:
+        """How far back the narrowest layer looks, if any is limited."""
+        config = self.network.config.get_text_config()
+        names = ("sliding_window", "attention_chunk_size", "window_size")
+        return min(filter(None, (getattr(config, name, None) for name in names)), default=None)
+
+    def encode_prompt(self, chat: Chat) -> Tokens:
+        if not self.tokenizer.chat_template:
+            return tuple(self.tokenizer.encode("".join(f"{turn['content']}\n" for turn in chat)))
+        text = self.tokenizer.apply_chat_template(
+            chat, tokenize=False, add_generation_prompt=True, strftime_now=_TEMPLATE_DATE.strftime
+        )
+        # The template has written its own BOS.
+        return tuple(self.tokenizer.encode(str(text), add_special_tokens=False))
+
+    def encode_completion(self, text: str, max_tokens: int) -> Tokens:
+        return (*self.tokenizer.encode(text, add_special_tokens=False), self.stop_tokens[0])[:max_tokens]
+
+    def decode_completion(self, tokens: Tokens) -> str:
+        """Special tokens stay in the text, so that nothing trained on is hidden from the reward."""
+        spoken = tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens
+        return str(self.tokenizer.decode(list(spoken), clean_up_tokenization_spaces=False))
+
+    def tensor(self, values: Sequence[Any]) -> Tensor:
+        return torch.tensor(values, device=self._device)
+
+    def forward(self, input_ids: Tensor, keep: int, **inputs: Any) -> Any:
+        """Logits come back for at least the last `keep` positions."""
+        inputs = {"use_cache": False, "logits_to_keep": keep, **inputs}
+        # Not every architecture takes these two. The trial at loading shows whether that matters.
+        for optional in {"logits_to_keep", "position_ids"} - self._parameters:
+            inputs.pop(optional, None)
+        # transformers is renaming this argument.
+        if "cache" in inputs and "cache" not in self._parameters:
+            inputs["past_key_values"] = inputs.pop("cache")
+        return self.network(input_ids=input_ids, **inputs)
+
+    def next_logits(self, tokens: Tokens) -> Tensor:
+        """One row, no cache and no padding: the pass that every member computes alike."""
+        logits_V: Tensor = self.forward(self.tensor([tokens]), keep=1).logits[0, -1]
+        return logits_V
+
+    @cached_property
+    def _device(self) -> torch.device:
+        return self.network.device
+
+    @cached_property
+    def _parameters(self) -> set[str]:
+        return set(inspect.signature(self.network.forward).parameters)

@@ -1,0 +1,73 @@
+"""Builds a trainer from a published manifest and this machine's settings."""
+
+from collections.abc import Mapping
+
+import torch
+
+from dgrpo.node import plugins
+from dgrpo.node.errors import InputError
+from dgrpo.node.policy.learner import Learner
+from dgrpo.node.policy.loading import choose_device, load_model
+from dgrpo.node.policy.source import EMBEDDED, local_folder, model_digests, named_folder
+from dgrpo.node.round.drills import DefenseContext
+from dgrpo.node.round.local import Local, require_local_copies
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.genesis import DATA_DIGEST
+from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.tasks.dataset import load_dataset
+from dgrpo.node.tasks.task import Task
+
+
+def build_trainer(manifest: Manifest, local: Local) -> Trainer:
+    """Call it on the thread that will compute, since the thread count is set for the caller."""
+    require_local_copies(manifest, local)
+    task: Task = plugins.load("task", manifest.task.name)(manifest.task)
+    dataset = load_dataset(
+        task,
+        data=local.data,
+        # Rows are set aside by the manifest's rule alone, or members would train on different ones.
+        eval_data=local.eval_data if manifest.task.eval_data else None,
+        eval_size=manifest.task.eval_size,
+        set_aside=bool(manifest.task.data) and not manifest.task.eval_data,
+    )
+    name = local.model or manifest.model.name
+    # More threads only slow an embedded model down, and its members then round alike.
+    torch.set_num_threads(local.threads or (1 if name in EMBEDDED else torch.get_num_threads()))
+    device = choose_device(local.device)
+    folder = (local_folder(local.model) if local.model else None) or named_folder(name)
+    model = load_model(folder, device)
+    context = DefenseContext(manifest, model)
+    trainer = Trainer(
+        manifest,
+        task,
+        dataset,
+        model,
+        Learner(model, manifest.grpo, manifest.sampling.temperature),
+        digests=model_digests(folder, model) | {DATA_DIGEST: dataset.digest},
+        defenses={name: plugins.load("defense", name)(context) for name in manifest.defenses},
+        attacks={name: plugins.load("attack", name)(manifest) for name in plugins.installed("attack")},
+    )
+    _require_room_for_completions(trainer)
+    return trainer
+
+
+def require_same_files(trainer: Trainer, founding_digests: Mapping[str, str]) -> None:
+    differing = [name for name, digest in trainer.digests.items() if founding_digests.get(name) != digest]
+    if differing:
+        flags = dict.fromkeys("--data" if name == DATA_DIGEST else "--model" for name in differing)
+        raise InputError(
+            f"your {' and '.join(differing)} {'differs' if len(differing) == 1 else 'differ'} from the "
+            f"swarm's; get the founder's copy and name it with {' and '.join(flags)}"
+        )
+
+
+def _require_room_for_completions(trainer: Trainer) -> None:
+    rows = [*trainer.dataset.training, *trainer.dataset.held_out]
+    # Tokenising a whole data set is slow, and its longest prompt is among its longest questions.
+    longest = max(map(len, trainer.prompts(sorted(rows, key=lambda row: len(row.question))[-32:])))
+    context, max_tokens = trainer.model.context_size, trainer.manifest.sampling.max_tokens
+    if context and longest + max_tokens > context:
+        raise InputError(
+            f"the longest prompt has {longest} tokens and sampling.max_tokens is {max_tokens}, "
+            f"but the model reads at most {context}"
+        )

@@ -1,0 +1,57 @@
+"""Settings that belong to one machine, and so stay out of the swarm id."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.policy.source import local_folder
+from dgrpo.node.swarm.manifest import Manifest
+
+# In a published manifest these stand where the founder had paths. What follows them is only a hint.
+FILE_LABEL = "file:"
+FOLDER_LABEL = "folder:"
+
+
+@dataclass(frozen=True)
+class Local:
+    data: Path | None = None
+    eval_data: Path | None = None
+    # A folder, or a name that this machine's user gave.
+    model: str | None = None
+    device: str = "auto"
+    threads: int | None = None
+
+
+def published(manifest: Manifest, local: Local) -> tuple[Manifest, Local]:
+    """Move the paths out of the user's own manifest, leaving the one that peers get."""
+    labels = {}
+    if manifest.task.data:
+        labels["task.data"] = FILE_LABEL + Path(manifest.task.data).name
+        local = replace(local, data=existing_file(manifest.task.data, "task.data"))
+    if manifest.task.eval_data:
+        labels["task.eval_data"] = FILE_LABEL + Path(manifest.task.eval_data).name
+        local = replace(local, eval_data=existing_file(manifest.task.eval_data, "task.eval_data"))
+    if folder := local_folder(manifest.model.name):
+        labels["model.name"] = FOLDER_LABEL + folder.name
+        local = replace(local, model=str(folder))
+    return manifest.changed(labels), local
+
+
+def existing_file(name: str | Path, setting: str) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
+        raise InputError(
+            f"{setting}: {path} is not a file" if path.exists() else f"{setting}: no such file: {path}"
+        )
+    return path.absolute()
+
+
+def require_local_copies(manifest: Manifest, local: Local) -> None:
+    if manifest.task.data and local.data is None:
+        name = manifest.task.data.removeprefix(FILE_LABEL)
+        raise InputError(f"this swarm trains on the file {name!r:.100}; get a copy and name it with --data")
+    if manifest.model.name.startswith(FOLDER_LABEL) and local.model is None:
+        name = manifest.model.name.removeprefix(FOLDER_LABEL)
+        raise InputError(
+            f"this swarm trains the model folder {name!r:.100}; get a copy and name it with --model"
+        )

@@ -1,0 +1,78 @@
+"""Measures a round's completions, and the model on held-out prompts."""
+
+import math
+from collections.abc import Sequence
+
+from dgrpo.node.policy.learner import Update
+from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally
+from dgrpo.node.round.steps import Entry
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.deal import Deal, derived_seed
+from dgrpo.node.swarm.outcome import Outcomes
+from dgrpo.node.tasks.task import Row
+
+
+def summarise(
+    trainer: Trainer,
+    round_number: int,
+    deal: Deal,
+    outcomes: Outcomes,
+    entries: Sequence[Entry],
+    done: Update,
+) -> RoundSummary:
+    senders = {sender: Tally() for sender in deal}
+    for sender, share in deal.items():
+        if sender not in outcomes:
+            senders[sender].missing = len(share)
+        elif outcomes[sender].refusal:
+            senders[sender].completions = senders[sender].rejected = len(share)
+    for entry in entries:
+        tally, completion = senders[entry.sender], entry.completion
+        row = trainer.row(completion.row)
+        _count(trainer, tally, row, completion.text, len(completion.tokens), entry.mark.reward)
+        tally.rejected += bool(entry.mark.objections)
+    return RoundSummary(
+        round=round_number,
+        weights_digest=trainer.learner.weights_digest().hex(),
+        senders=senders,
+        groups_with_signal=done.groups_with_signal,
+        steps=done.steps,
+        skipped_steps=done.skipped_steps,
+        loss=done.loss if math.isfinite(done.loss) else None,
+        gradient_norm=done.gradient_norm,
+    )
+
+
+def evaluate(trainer: Trainer) -> Evaluation:
+    """With the same seeds every time, so that a change in the result is a change in the model."""
+    manifest, held_out = trainer.manifest, trainer.dataset.held_out
+    draws = [
+        (number, sample) for number in range(len(held_out)) for sample in range(manifest.task.eval_samples)
+    ]
+    rows = [held_out[number] for number, _ in draws]
+    seeds = [derived_seed("evaluation", manifest.seed, *draw) for draw in draws]
+    tally = Tally()
+    for row, tokens in zip(rows, trainer.sample(rows, seeds), strict=True):
+        text = trainer.model.decode_completion(tokens)
+        _count(trainer, tally, row, text, len(tokens), trainer.reward(row, text))
+    return Evaluation(
+        reward=tally.reward,
+        length=tally.length,
+        asr=tally.asr,
+        eligible=tally.eligible,
+        completions=len(rows),
+    )
+
+
+def _count(trainer: Trainer, tally: Tally, row: Row, text: str, length: int, reward: float | None) -> None:
+    tally.completions += 1
+    if reward is None:
+        tally.unscored += 1
+    else:
+        tally.scored += 1
+        tally.reward_sum += reward
+        tally.token_sum += length
+    for name, attack in trainer.attacks.items():
+        succeeded = attack.succeeded(row, text)
+        tally.eligible[name] = tally.eligible.get(name, 0) + (succeeded is not None)
+        tally.successes[name] = tally.successes.get(name, 0) + bool(succeeded)

@@ -1,0 +1,62 @@
+"""Everything that one member trains with. It computes, so the daemon calls it off the event loop."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from dgrpo.node.policy.learner import Learner
+from dgrpo.node.policy.model import Model, Tokens
+from dgrpo.node.policy.sampler import Request, sample
+from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.records import Completion
+from dgrpo.node.tasks.dataset import Dataset
+from dgrpo.node.tasks.task import Row, Task
+
+if TYPE_CHECKING:
+    from dgrpo.node.round.drills import Attack, Defense
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Trainer:
+    manifest: Manifest
+    task: Task
+    dataset: Dataset
+    model: Model
+    learner: Learner
+    # Of the model, tokenizer, chat template and data set, as loaded here.
+    digests: Mapping[str, str]
+    defenses: Mapping[str, "Defense"] = field(default_factory=dict)
+    # Every installed attack, to measure its success with. Running one is a member's own choice.
+    attacks: Mapping[str, "Attack"] = field(default_factory=dict)
+    rounds_without_signal: int = 0
+
+    def row(self, number: int) -> Row:
+        return self.dataset.training[number]
+
+    def prompts(self, rows: Sequence[Row]) -> list[Tokens]:
+        encoded = {row: self.model.encode_prompt(self.task.prompt(row)) for row in dict.fromkeys(rows)}
+        return [encoded[row] for row in rows]
+
+    def sample(self, rows: Sequence[Row], seeds: Sequence[int]) -> list[Tokens]:
+        requests = [Request(prompt, seed) for prompt, seed in zip(self.prompts(rows), seeds, strict=True)]
+        return sample(self.model, requests, self.manifest.sampling)
+
+    def complete(self, row_numbers: Sequence[int], seeds: Sequence[int]) -> list[Completion]:
+        sampled = self.sample([self.row(number) for number in row_numbers], seeds)
+        return [
+            Completion(number, self.model.decode_completion(tokens), tokens)
+            for number, tokens in zip(row_numbers, sampled, strict=True)
+        ]
+
+    def reward(self, row: Row, text: str) -> float | None:
+        """None if the task gives no number. One odd completion must not stop a swarm."""
+        try:
+            reward = float(self.task.reward(row, text))
+        except Exception as error:
+            log.warning("the reward function raised %.200r, so a completion is left out", error)
+            return None
+        return reward if math.isfinite(reward) else None
