@@ -1,0 +1,48 @@
+"""The entry point: the list of commands, and how a failure is shown."""
+
+import os
+import sys
+
+import typer
+
+from dgrpo.node.cli import files, runs, start, watch
+from dgrpo.node.cli.terminal import printable, show_logs
+from dgrpo.node.errors import Halt, InputError
+
+app = typer.Typer(
+    help="Post-train a language model with GRPO, among peers who do not trust each other.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for command in (
+    runs.swarm,
+    runs.lab,
+    files.init,
+    start.start,
+    watch.invite,
+    watch.status,
+    watch.peers,
+    files.score,
+):
+    app.command()(command)
+
+
+def main() -> None:
+    # Quiet libraries, and no calls home from the hub's client.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+    show_logs()
+    try:
+        app(prog_name="dgrpo-node")
+    except (InputError, Halt, OSError) as error:
+        cause = (
+            f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        )
+        print(f"error: {printable(str(cause))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, InputError) else 1)

@@ -1,0 +1,154 @@
+"""`start`: turns flags into a plan, and runs a node on it."""
+
+import asyncio
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from dgrpo.node import plugins
+from dgrpo.node.cli import options
+from dgrpo.node.cli.terminal import Progress, showing_progress
+from dgrpo.node.cli.watch import invite_text, read_status
+from dgrpo.node.daemon.plan import Plan
+from dgrpo.node.errors import InputError
+from dgrpo.node.policy.source import local_folder
+from dgrpo.node.round.local import Local, existing_file, published
+from dgrpo.node.round.measures import RoundSummary, total
+from dgrpo.node.store.home import Home
+from dgrpo.node.store.ledger import open_ledger
+from dgrpo.node.swarm.genesis import Genesis
+from dgrpo.node.swarm.identity import short
+from dgrpo.node.swarm.invites import decode_invite
+from dgrpo.node.swarm.manifest import require_keys
+
+log = logging.getLogger(__name__)
+
+# Each node names its own files, and `rounds` binds nobody, so these cannot contradict a swarm.
+_OWN_KEYS = ("task.data", "task.eval_data", "rounds")
+
+
+def start(
+    swarm_file: options.SwarmFile = None,
+    preset: options.Preset = None,
+    join: Annotated[
+        str | None, Option(envvar="DGRPO_INVITE", metavar="INVITE", help="Join the swarm of this invite.")
+    ] = None,
+    home_folder: options.HomeFolder = options.DEFAULT_HOME,
+    listen: Annotated[
+        list[str] | None,
+        Option(metavar="MULTIADDR", help="Such as /ip4/0.0.0.0/tcp/4001. The default is a free port."),
+    ] = None,
+    attack: options.AttackName = None,
+    defenses: options.DefenseNames = None,
+    rounds: options.Rounds = None,
+    threads: Annotated[
+        int | None,
+        Option(min=1, max=1024, metavar="N", help="Torch threads. Equal weights need equal counts."),
+    ] = None,
+    assignments: options.Assignments = None,
+    data: Annotated[Path | None, Option(metavar="PATH", help="This machine's copy of the data file.")] = None,
+    model: Annotated[str | None, Option(metavar="PATH", help="This machine's copy of the model.")] = None,
+    device: options.Device = "auto",
+    evaluate: Annotated[bool, Option(help="Measure on held-out prompts at round 0 and at --rounds.")] = True,
+) -> None:
+    """Run a node: found a swarm, join one, or resume the one in its home."""
+    if join is not None and (swarm_file or preset):
+        raise InputError("--join takes the swarm's own manifest, so leave out --swarm and --preset")
+    invite = None if join is None else decode_invite(join)
+    if attack:
+        plugins.require("attack", attack)
+    settings = options.flag_settings(assignments, defenses)
+    if data:
+        settings["task.data"] = str(existing_file(data, "--data"))
+
+    home = Home(home_folder.expanduser().absolute())
+    with home.locked():
+        genesis = _stored_genesis(home)
+        if genesis and invite and invite.swarm != genesis.swarm:
+            raise InputError(f"{home.folder} belongs to another swarm; give this node its own --home")
+        local = Local(device=device, threads=threads)
+        plan = Plan(
+            home, local, tuple(listen or ()), invite=invite, attack=attack, rounds=rounds, evaluate=evaluate
+        )
+        if genesis or invite:
+            plan = _following(plan, genesis, swarm_file, preset, settings, model)
+        else:
+            manifest = options.resolve_manifest(
+                swarm_file, preset, settings | ({"model.name": model} if model else {})
+            )
+            founding, local = published(manifest, local)
+            plan = replace(plan, founding=founding, local=local)
+            plan.require_fit(founding)
+        _run(plan)
+
+
+def _stored_genesis(home: Home) -> Genesis | None:
+    with open_ledger(home.ledger_file) as ledger:
+        return ledger.genesis()
+
+
+def _following(
+    plan: Plan,
+    genesis: Genesis | None,
+    swarm_file: Path | None,
+    preset: str | None,
+    settings: dict[str, Any],
+    model: str | None,
+) -> Plan:
+    """A plan for a swarm whose rules are fixed: flags may only repeat them, or name this machine's files."""
+    if swarm_file or preset:
+        settings = options.resolve_manifest(swarm_file, preset, settings).flat()
+    require_keys(settings)
+    expected = {key: value for key, value in settings.items() if key not in _OWN_KEYS}
+    local = plan.local
+    if genesis:
+        kept = plan.home.remembered()
+        local = Local(kept.data, kept.eval_data, kept.model, local.device, local.threads or kept.threads)
+    if settings.get("task.data"):
+        local = replace(local, data=existing_file(settings["task.data"], "task.data"))
+    if settings.get("task.eval_data"):
+        local = replace(local, eval_data=existing_file(settings["task.eval_data"], "task.eval_data"))
+    if model or local_folder(expected.get("model.name", "tiny")):
+        # A copy is judged by its digests, whatever it is called.
+        name = model or expected["model.name"]
+        expected.pop("model.name", None)
+        local = replace(local, model=str(local_folder(name) or name))
+    plan = replace(plan, local=local, expected=expected)
+    if genesis:
+        plan.require_fit(genesis.manifest)
+    return plan
+
+
+def _run(plan: Plan) -> None:
+    log.info("loading")
+    from dgrpo.node.daemon.node import run_node
+
+    with showing_progress(plan.rounds) as progress, suppress(asyncio.CancelledError):
+        asyncio.run(run_node(plan, _Operator(plan.home, progress)))
+
+
+class _Operator:
+    def __init__(self, home: Home, progress: Progress) -> None:
+        self._home = home
+        self._progress = progress
+
+    def ready(self, *, founded: bool) -> None:
+        now = read_status(self._home.folder)
+        log.info(
+            "node %s of swarm %.8s listens on %s", short(now.peer_id), now.swarm_id, ", ".join(now.addresses)
+        )
+        if founded:
+            # On standard output, apart from the log, since it holds a secret.
+            print("One more node can join with this line; `dgrpo-node invite` makes more.")
+            print(f"dgrpo-node start --join {invite_text(self._home.folder, now)}", flush=True)
+
+    def round_applied(self, summary: RoundSummary) -> None:
+        tally = total(summary.senders.values())
+        more = f"members {len(summary.senders)}  weights {summary.weights_digest[:8]}"
+        for name in ("missing", "rejected", "unscored"):
+            more += f"  {name} {getattr(tally, name)}" if getattr(tally, name) else ""
+        self._progress.round(summary.round, tally.reward, tally.length, more)

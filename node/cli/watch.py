@@ -1,0 +1,112 @@
+"""`status`, `peers` and `invite`: the commands that read a node's home, whether or not it is running."""
+
+import json
+import logging
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Option
+
+from dgrpo.node.cli.options import DEFAULT_HOME, AsJson, HomeFolder
+from dgrpo.node.cli.terminal import number, printable
+from dgrpo.node.daemon.status import Status
+from dgrpo.node.errors import InputError
+from dgrpo.node.store.home import Home, read_stored
+from dgrpo.node.swarm.identity import short
+from dgrpo.node.swarm.invites import make_invite
+
+log = logging.getLogger(__name__)
+
+
+def status(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
+    """Say what a node is doing."""
+    now = read_status(home)
+    if as_json:
+        print(now.model_dump_json(exclude={"peers"}))
+        return
+    liars = f"up to {now.tolerated_liars} may lie" if now.tolerated_liars else "no liar is tolerated below 4"
+    lines = {
+        "state": now.state,
+        "round": f"{now.round} (reward {number(now.reward)}, length {number(now.length, 1)})",
+        "held-out": ", ".join(f"{number(each.reward)} at round {at}" for at, each in now.held_out.items()),
+        "members": f"{now.members}; {liars}",
+        "weights": now.weights_digest,
+        "peer id": now.peer_id,
+        "swarm id": now.swarm_id,
+        "addresses": ", ".join(now.addresses),
+        "refused": _counts(now.refused),
+    }
+    for name, value in lines.items():
+        print(f"{name:<10} {printable(value) or '-'}")
+
+
+def peers(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
+    """List the swarm's members, as a node sees them."""
+    now = read_status(home)
+    if as_json:
+        print(now.model_dump_json(include={"peers", "round", "running"}))
+        return
+    headings = ("peer", "link", "ms", "completions", "rejected", "missing", "reward", "length", "refused")
+    table = Table(*headings, box=None, pad_edge=False)
+    for peer in now.peers:
+        cells = (
+            short(peer.peer_id),
+            peer.link,
+            number(peer.latency_ms, 0),
+            peer.completions,
+            peer.rejected,
+            peer.missing,
+            number(peer.reward),
+            number(peer.length, 1),
+            _counts(peer.refused) or "-",
+        )
+        table.add_row(*(Text(printable(str(cell))) for cell in cells))
+    Console(width=None if sys.stdout.isatty() else 400).print(table)
+
+
+def invite(
+    home: HomeFolder = DEFAULT_HOME,
+    uses: Annotated[int, Option(min=1, max=2**32 - 1, metavar="N", help="How many keys it admits.")] = 1,
+    as_json: AsJson = False,
+) -> None:
+    """Print an invite, for `start --join`. It holds a secret, so send it privately."""
+    now = read_status(home)
+    if not now.admitted:
+        raise InputError("this node is not a member yet, so it cannot invite")
+    if not now.running:
+        log.warning("this node is stopped; a joiner waits until it runs again")
+    text = invite_text(home, now, uses)
+    fields = {"invite": text, "swarm_id": now.swarm_id, "addresses": now.addresses, "uses": uses}
+    print(json.dumps(fields) if as_json else text)
+
+
+def invite_text(folder: Path, now: Status, uses: int = 1) -> str:
+    key = Home(folder.expanduser()).key()
+    return make_invite(key, bytes.fromhex(now.swarm_id), now.addresses, uses).encode()
+
+
+def read_status(folder: Path) -> Status:
+    home = Home(folder.expanduser())
+    now = read_stored(home.status_file, Status)
+    if now is None and home.folder.is_dir() and home.is_running():
+        raise InputError(f"the node in {home.folder} is still starting; its log says what it waits for")
+    if now is None:
+        raise InputError(
+            f"no node has run in {home.folder}; start one with: dgrpo-node start --home {folder}"
+        )
+    running = home.is_running()
+    if running != now.running:
+        now.state = "starting or stopping" if running else "stopped without warning"
+    now.running = running
+    for peer in [] if running else now.peers:
+        peer.link, peer.latency_ms = "this node" if peer.me else "unknown", None
+    return now
+
+
+def _counts(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in sorted(counts.items()))

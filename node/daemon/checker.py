@@ -1,0 +1,41 @@
+"""This member's own verdicts on one round's contributions."""
+
+from collections.abc import Sequence
+
+from dgrpo.node.daemon.worker import Worker
+from dgrpo.node.round.steps import check, contradiction
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.deal import Deal
+from dgrpo.node.swarm.identity import short
+from dgrpo.node.swarm.messages import Signed
+from dgrpo.node.swarm.outcome import Outcomes
+from dgrpo.node.swarm.records import Verdict
+
+
+class Checker:
+    def __init__(self, trainer: Trainer, worker: Worker, deal: Deal) -> None:
+        self._trainer = trainer
+        self._worker = worker
+        self.deal = deal
+        self._verdicts: dict[bytes, Verdict] = {}
+
+    async def verdict(self, contribution: Signed, *, defend: bool = True) -> Verdict:
+        if known := self._verdicts.get(contribution.id):
+            return known
+        sender = contribution.signer
+        verdict = await self._worker.run(
+            check, self._trainer, sender, self.deal[sender], contribution.body, defend=defend
+        )
+        if defend:
+            self._verdicts[contribution.id] = verdict
+        return verdict
+
+    async def falsehood(self, outcomes: Outcomes, contributions: Sequence[Signed]) -> str | None:
+        """What a block accepts that this member can see is false."""
+        for contribution in contributions:
+            outcome = outcomes[contribution.signer]
+            if not outcome.refusal and (
+                found := contradiction(outcome, await self.verdict(contribution, defend=False))
+            ):
+                return f"it accepts the contribution of {short(contribution.signer)}, but {found}"
+        return None

@@ -1,0 +1,136 @@
+"""The gate for all that peers send: it checks, counts what it refuses, and holds the rest."""
+
+import logging
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+from dgrpo.node.daemon.pool import Pool
+from dgrpo.node.daemon.waiting import Changes
+from dgrpo.node.swarm.blocks import Commit, decode_commit
+from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.swarm.manifest import MAX_MEMBERS
+from dgrpo.node.swarm.messages import Kind, Reason, Refused, Signed, verified
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+# Held for each signer until its height opens here: one of each kind in an untroubled round.
+MAX_EARLY = 6
+# Votes and reports from this many rounds back are stragglers, not replays.
+LATE_ROUNDS = 2
+_ROUTINE = (Reason.LATE, Reason.EARLY, Reason.SURPLUS)
+
+
+class Inbox:
+    def __init__(self, chain: Chain, me: PeerId, stored: Iterable[Signed] = ()) -> None:
+        self.me = me
+        self.pool = Pool(chain, me, stored)
+        self.changes = Changes()
+        self.joins: dict[PeerId, Signed] = {}
+        # By caller. Strangers share the key None, since they can make any number of keys.
+        self.refusals: dict[PeerId | None, Counter[str]] = defaultdict(Counter)
+        self._early: dict[PeerId, list[Signed]] = defaultdict(list)
+        # Pulled commits, checked only when their height opens, since each depends on the one before.
+        self._fetched: deque[tuple[PeerId, pb.Commit]] = deque()
+        self._commit: Commit | None = None
+
+    @property
+    def chain(self) -> Chain:
+        return self.pool.chain
+
+    def take(self, caller: PeerId, wire: pb.Signed) -> Reason | None:
+        """Returns why the message was refused, if it was."""
+        try:
+            self._take(caller, wire)
+        except Refused as refusal:
+            self.count(caller, refusal.reason)
+            return refusal.reason
+        self.changes.notify()
+        return None
+
+    def take_commits(self, peer: PeerId, commits: Iterable[pb.Commit]) -> None:
+        if not self._fetched and self._commit is None:
+            self._fetched.extend((peer, commit) for commit in commits)
+            self.changes.notify()
+
+    def count(self, caller: PeerId, reason: Reason) -> None:
+        known = self._expects(caller)
+        counts = self.refusals[caller if known else None]
+        counts[reason] += 1
+        # Logged at 1, 2, 4, 8..., so that a flood cannot fill the log.
+        if reason not in _ROUTINE and counts[reason].bit_count() == 1:
+            log.warning("refused a message from %s: %s (%d so far)", short(caller), reason, counts[reason])
+
+    def commit(self) -> Commit | None:
+        """The current height's commit, agreed here or pulled from a peer."""
+        if self._commit is None:
+            self._commit = self._fetched_commit() or self.pool.commit()
+        return self._commit
+
+    def advance(self, chain: Chain) -> None:
+        self.pool, self._commit = Pool(chain, self.me), None
+        self.joins = {peer: join for peer, join in self.joins.items() if self._may_join(join)}
+        early, self._early = self._early, defaultdict(list)
+        for messages in early.values():
+            for message in messages:
+                with suppress(Refused):
+                    self._place(message)
+        self.changes.notify()
+
+    def _take(self, caller: PeerId, wire: pb.Signed) -> None:
+        if wire.kind != pb.KIND_JOIN and not self._expects(caller):
+            raise Refused(Reason.STRANGER)
+        message = verified(wire, self.chain.genesis.swarm)
+        if message.kind == Kind.ADDRESSES:
+            raise Refused(Reason.MALFORMED, "address records belong in the DHT")
+        if message.kind != Kind.JOIN:
+            self._place(message)
+            return
+        self.chain.with_join(self.chain.roster, message)
+        if message.signer not in self.joins and len(self.joins) >= MAX_MEMBERS:
+            raise Refused(Reason.SURPLUS)
+        self.joins[message.signer] = message
+
+    def _place(self, message: Signed) -> None:
+        if not self._expects(message.signer):
+            raise Refused(Reason.STRANGER)
+        height = self.chain.height
+        if message.height < height:
+            straggler = (
+                message.kind != Kind.CONTRIBUTION and height.round - message.height.round <= LATE_ROUNDS
+            )
+            raise Refused(Reason.LATE if straggler else Reason.OTHER_ROUND)
+        if message.height > height:
+            early = self._early[message.signer]
+            if message.height.round > height.round + 1 or len(early) >= MAX_EARLY:
+                raise Refused(Reason.EARLY)
+            early.append(message)
+        elif message.signer in self.chain.members:
+            self.pool.admit(message)
+        else:
+            raise Refused(Reason.STRANGER)
+
+    def _expects(self, peer: PeerId) -> bool:
+        return self.chain.roster.knows(peer) or peer in self.joins
+
+    def _may_join(self, join: Signed) -> bool:
+        try:
+            self.chain.with_join(self.chain.roster, join)
+        except Refused:
+            return False
+        return True
+
+    def _fetched_commit(self) -> Commit | None:
+        if not self._fetched:
+            return None
+        peer, wire = self._fetched.popleft()
+        try:
+            commit = decode_commit(wire, self.chain.genesis.swarm)
+            self.chain.check_commit(commit)
+        except Refused as refusal:
+            self.count(peer, refusal.reason)
+            self._fetched.clear()
+            return None
+        return commit

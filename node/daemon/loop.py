@@ -1,0 +1,143 @@
+"""The round loop."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass, field
+
+from dgrpo.node.daemon.gossip import Gossip
+from dgrpo.node.daemon.inbox import Inbox
+from dgrpo.node.daemon.monitor import Monitor
+from dgrpo.node.daemon.replica import Replica
+from dgrpo.node.daemon.turn import Turn
+from dgrpo.node.daemon.voice import Voice
+from dgrpo.node.daemon.waiting import alongside
+from dgrpo.node.errors import Halt, InputError
+from dgrpo.node.round.drills import Attack
+from dgrpo.node.store.ledger import Ledger
+from dgrpo.node.swarm.blocks import Commit
+from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.identity import short
+from dgrpo.node.swarm.messages import Kind, Refused
+
+log = logging.getLogger(__name__)
+
+# A follower this close to a member has caught up.
+CAUGHT_UP_ROUNDS = 2
+ASK_AGAIN = 2.0
+
+
+@dataclass
+class RoundLoop:
+    inbox: Inbox
+    gossip: Gossip
+    voice: Voice
+    replica: Replica
+    ledger: Ledger
+    monitor: Monitor
+    credential: bytes
+    attack: Attack | None
+    last_round: float
+    # When a node that was asked to stop gives up on leaving politely.
+    _leave_by: float | None = field(default=None, init=False)
+    _round_seconds: float = field(default=0.0, init=False)
+
+    async def run(self) -> None:
+        while self.inbox.chain.height.round <= self.last_round and not self._may_go_at_once():
+            started = time.monotonic()
+            chain, checker = self.inbox.chain, self.replica.checker(self.inbox.chain)
+            turn = Turn(self.inbox, self.voice, self.replica, checker, self.monitor, self.attack)
+            commit = self.inbox.commit() or await self._work_toward_commit(turn)
+            if commit is None:
+                return
+            await self.replica.verify(chain, commit, checker)
+            self._append(chain, commit)
+            if chain.height.round > 0:
+                await self.replica.apply(chain, commit, checker)
+            if self._leave_by and any(leave.signer == self.inbox.me for leave in commit.block.leaves):
+                return
+            self._round_seconds = time.monotonic() - started
+
+    def stop(self) -> None:
+        """Leave at the end of the round, so that the others neither wait for this node nor lose a quorum."""
+        self._leave_by = time.monotonic() + self._grace + 2 * self._round_seconds
+        asyncio.get_running_loop().call_later(
+            self._leave_by - time.monotonic() + 0.01, self.inbox.changes.notify
+        )
+        self.inbox.changes.notify()
+
+    async def linger(self) -> None:
+        """Stay until the others have the last commit too, or they might wait for a vote that never comes."""
+        height = self.inbox.chain.height
+
+        def behind() -> list[str]:
+            links = self.gossip.links.items()
+            return [peer for peer, link in links if not link.trouble and (link.height or (-1,)) < height]
+
+        self.monitor.waiting(lambda: f"waiting for {self.monitor.names(behind())} to finish the round")
+        await self.inbox.changes.until(lambda: not behind(), self._grace)
+
+    @property
+    def _grace(self) -> float:
+        return self.inbox.chain.genesis.manifest.grace
+
+    async def _work_toward_commit(self, turn: Turn) -> Commit | None:
+        is_member = self.inbox.me in self.inbox.chain.members
+        jobs = [self._give_notice(), turn.play()] if is_member else [self._follow()]
+        async with alongside(*jobs):
+            await self.inbox.changes.until(lambda: self.inbox.commit() or self._may_go_at_once())
+        return self.inbox.commit()
+
+    def _may_go_at_once(self) -> bool:
+        if self._leave_by is None:
+            return False
+        members = self.inbox.chain.members
+        return self.inbox.me not in members or len(members) == 1 or time.monotonic() >= self._leave_by
+
+    async def _give_notice(self) -> None:
+        round_number = self.inbox.chain.height.round
+        await self.inbox.changes.until(lambda: self._leave_by or round_number == self.last_round)
+        if not self.voice.has_said(Kind.LEAVE):
+            self.voice.say(Kind.LEAVE)
+
+    async def _follow(self) -> None:
+        """Not a member: wait for commits, and ask to join once level with a member."""
+        chain, links = self.inbox.chain, self.gossip.links
+
+        def caught_up() -> bool:
+            near = range(chain.height.round, chain.height.round + CAUGHT_UP_ROUNDS + 1)
+            heights = [link.height for peer, link in links.items() if peer in chain.members and link.height]
+            return any(height.round in near for height in heights)
+
+        def shut_out() -> bool:
+            answering = [link for link in links.values() if link.denied or not link.trouble]
+            return bool(answering) and all(link.denied for link in answering)
+
+        self.monitor.waiting(lambda: f"waiting to join; asking {self.monitor.names(links)}")
+        while True:
+            await self.inbox.changes.until(lambda: caught_up() or shut_out())
+            if shut_out():
+                raise InputError(
+                    f"refused by {self.monitor.names(peer for peer in links if links[peer].denied)}"
+                )
+            if chain.height.round < self.last_round or chain.height.round == 0:
+                self.voice.ask_to_join(self.credential)
+            await asyncio.sleep(ASK_AGAIN)
+
+    def _append(self, chain: Chain, commit: Commit) -> None:
+        try:
+            following = chain.after(commit.block)
+        except Refused as refusal:
+            voters = ", ".join(short(vote.signer) for vote in commit.precommits)
+            raise Halt(
+                f"the block of round {chain.height.round}, agreed by {voters}, is bad: {refusal}"
+            ) from None
+        self.ledger.append(chain.height, commit)
+        self.inbox.advance(following)
+        leavers = {leave.signer for leave in commit.block.leaves}
+        for peer in sorted(set(chain.members) ^ set(following.members)):
+            gone = "left" if peer in leavers else "was dropped for missing rounds"
+            who = "this node" if peer == self.inbox.me else short(peer)
+            log.info(
+                "%s %s in round %d", who, "joined" if peer in following.members else gone, chain.height.round
+            )

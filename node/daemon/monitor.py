@@ -1,0 +1,110 @@
+"""Keeps the operator informed: the status file, and a log line whenever a wait grows long."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+from dgrpo.node.daemon.gossip import Gossip
+from dgrpo.node.daemon.inbox import Inbox
+from dgrpo.node.daemon.status import PeerStatus, Status
+from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally, total
+from dgrpo.node.store.files import replacing
+from dgrpo.node.store.home import Home
+from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.swarm.quorum import tolerated_liars
+
+log = logging.getLogger(__name__)
+
+WRITE_EVERY = 0.5
+FIRST_REMINDER = 10.0
+LONGEST_SILENCE = 300.0
+
+
+class Monitor:
+    def __init__(self, home: Home, inbox: Inbox, gossip: Gossip, addresses: list[str]) -> None:
+        self._home = home
+        self._inbox = inbox
+        self._gossip = gossip
+        self._addresses = addresses
+        self._totals: dict[PeerId, Tally] = {}
+        self._counted_round = 0
+        self._last = Tally()
+        self.round = 0
+        self.weights_digest = ""
+        self.held_out: dict[int, Evaluation] = {}
+        self.doing("starting")
+
+    def doing(self, state: str) -> None:
+        self._describe: Callable[[], str] = lambda: state
+        self._since, self._remind_after = time.monotonic(), float("inf")
+
+    def waiting(self, describe: Callable[[], str]) -> None:
+        self._describe = describe
+        self._since, self._remind_after = time.monotonic(), FIRST_REMINDER
+
+    def names(self, peers: Iterable[PeerId]) -> str:
+        """Each peer, with the reason if it cannot be reached."""
+        troubles = {peer: link.trouble for peer, link in self._gossip.links.items() if link.trouble}
+        return ", ".join(short(peer) + (f" ({troubles[peer]})" if peer in troubles else "") for peer in peers)
+
+    def count(self, summary: RoundSummary) -> None:
+        # A resumed node applies again the rounds since its checkpoint.
+        if summary.round > self._counted_round:
+            self._counted_round, self._last = summary.round, total(summary.senders.values())
+            for sender, tally in summary.senders.items():
+                self._totals[sender] = total([self._totals.get(sender, Tally()), tally])
+
+    async def run(self) -> None:
+        while True:
+            self.write(running=True)
+            waited = time.monotonic() - self._since
+            if waited >= self._remind_after:
+                log.info("%s, for %.0f s now", self._describe(), waited)
+                self._remind_after += min(self._remind_after, LONGEST_SILENCE)
+            await asyncio.sleep(WRITE_EVERY)
+
+    def write(self, *, running: bool) -> None:
+        with replacing(self._home.status_file, durable=False) as draft:
+            draft.write_text(self._status(running).model_dump_json(), encoding="utf-8")
+
+    def _status(self, running: bool) -> Status:
+        chain = self._inbox.chain
+        return Status(
+            peer_id=self._inbox.me,
+            swarm_id=chain.genesis.swarm.hex(),
+            running=running,
+            state=self._describe(),
+            round=self.round,
+            weights_digest=self.weights_digest,
+            members=len(chain.members),
+            tolerated_liars=tolerated_liars(len(chain.members)),
+            admitted=chain.roster.knows(self._inbox.me),
+            addresses=self._addresses,
+            reward=self._last.reward,
+            length=self._last.length,
+            held_out=self.held_out,
+            refused={**sum(self._inbox.refusals.values(), Counter())},
+            peers=[self._peer(member) for member in chain.members],
+        )
+
+    def _peer(self, peer: PeerId) -> PeerStatus:
+        link, tally = self._gossip.links.get(peer), self._totals.get(peer, Tally())
+        if peer == self._inbox.me:
+            state = "this node"
+        else:
+            state = (link.trouble or ("connected" if link.height else "")) if link else ""
+        return PeerStatus(
+            peer_id=peer,
+            me=peer == self._inbox.me,
+            link=state or "connecting",
+            latency_ms=1000 * link.latency if link and link.latency else None,
+            completions=tally.completions,
+            rejected=tally.rejected,
+            missing=tally.missing,
+            unscored=tally.unscored,
+            reward=tally.reward,
+            length=tally.length,
+            refused={**self._inbox.refusals.get(peer, {})},
+        )

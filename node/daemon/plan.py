@@ -1,0 +1,41 @@
+"""What `start` was asked to do, and whether that fits the swarm it finds."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.round.local import Local
+from dgrpo.node.store.home import Home
+from dgrpo.node.swarm.invites import Invite
+from dgrpo.node.swarm.manifest import Manifest
+
+# Every interface, on a port that the system chooses and the home then keeps.
+DEFAULT_LISTEN = ("/ip4/0.0.0.0/tcp/0",)
+
+
+@dataclass(frozen=True)
+class Plan:
+    home: Home
+    local: Local
+    listen: tuple[str, ...]
+    # A fresh home needs one of these two. The manifest is as published, without paths.
+    founding: Manifest | None = None
+    invite: Invite | None = None
+    # Settings that the user gave, which an existing swarm must have too.
+    expected: Mapping[str, Any] = field(default_factory=dict)
+    attack: str | None = None
+    rounds: int | None = None
+    evaluate: bool = True
+
+    def require_fit(self, manifest: Manifest) -> None:
+        actual = manifest.flat()
+        for key, value in self.expected.items():
+            if actual[key] != value:
+                raise InputError(
+                    f"this swarm has {key} = {json.dumps(actual[key]):.200}, not {json.dumps(value)}; "
+                    "a swarm's rules are fixed when it is founded"
+                )
+        if self.attack and not manifest.drills:
+            raise InputError("--attack needs a swarm whose manifest has drills = true")

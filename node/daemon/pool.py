@@ -1,0 +1,119 @@
+"""The messages held for one height. What one signer can put in it is bounded."""
+
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from contextlib import suppress
+
+from dgrpo.node.swarm.agreement import Action, Agreement
+from dgrpo.node.swarm.blocks import Block, Commit, Fault, agreement_message, encode_vote, proposed_block
+from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.messages import AGREEMENT_KINDS, Kind, Reason, Refused, Signed
+from dgrpo.node.swarm.records import decode_report
+
+# A second version proves a fault, and a third adds nothing.
+MAX_VERSIONS = 2
+
+
+class Pool:
+    def __init__(self, chain: Chain, me: PeerId, stored: Iterable[Signed] = ()) -> None:
+        self.chain = chain
+        self.messages: dict[bytes, Signed] = {}
+        # By digest. None for a proposed block that breaks the chain's rules.
+        self.blocks: dict[bytes, Block | None] = {}
+        # What the state machine has asked for, and the ballot has yet to do.
+        self.actions: deque[Action] = deque()
+        self._versions: dict[Kind, dict[PeerId, list[Signed]]] = defaultdict(dict)
+        self._named: dict[bytes, set[tuple[PeerId, bytes]]] = {}
+        # A restart takes back all that was admitted before it, so that the node keeps its word.
+        restored = list(stored)
+        for message in restored:
+            self.keep(message)
+        counted = [agreement_message(each) for each in restored if each.kind in AGREEMENT_KINDS]
+        self.agreement: Agreement | None = None
+        if me in chain.members:
+            own = [message for message in counted if message.signer == me]
+            self.agreement = Agreement(chain.members, me, sum(chain.height), own)
+            for each in counted:
+                self.agreement.receive(each)
+
+    def admit(self, message: Signed) -> None:
+        """Take a member's message of this height, or raise Refused."""
+        if message.id in self.messages:
+            return
+        self.chain.check_size(message)
+        if message.kind in AGREEMENT_KINDS:
+            counted = agreement_message(message)
+            if not (self.agreement and self.agreement.admits(counted)):
+                raise Refused(Reason.SURPLUS)
+            self.actions += self.agreement.receive(counted)
+        else:
+            self._check_statement(message)
+        self.keep(message)
+
+    def keep(self, message: Signed) -> None:
+        self.messages[message.id] = message
+        self._versions[message.kind].setdefault(message.signer, []).append(message)
+        if message.kind == Kind.PROPOSAL:
+            self._read_proposal(message)
+
+    def consider(self, block: Block) -> None:
+        """If the block meets the chain's rules, hold it and make room for the contributions that it names."""
+        with suppress(Refused):
+            self.chain.after(block)
+            self.blocks[block.digest] = block
+            self._named[block.digest] = {
+                (sender, outcome.digest) for sender, outcome in self.chain.outcomes(block).items()
+            }
+
+    def firsts(self, kind: Kind) -> dict[PeerId, Signed]:
+        return {signer: versions[0] for signer, versions in self._versions[kind].items()}
+
+    def faults(self, kind: Kind) -> list[Fault]:
+        return [(versions[0], versions[1]) for versions in self._versions[kind].values() if len(versions) > 1]
+
+    def sound_reports(self) -> list[Signed]:
+        return [versions[0] for versions in self._versions[Kind.REPORT].values() if len(versions) == 1]
+
+    def contributions_for(self, block: Block) -> tuple[Signed, ...] | None:
+        """Those that the block names, or None while one is still to be pulled."""
+        named = self._named[block.digest]
+        held = tuple(
+            each
+            for versions in self._versions[Kind.CONTRIBUTION].values()
+            for each in versions
+            if (each.signer, each.digest) in named
+        )
+        return held if len(held) == len(named) else None
+
+    def commit(self) -> Commit | None:
+        # The vote that decides may be this member's own, which counts only once it is signed and sent.
+        decision = self.agreement.decision if self.agreement and not self.actions else None
+        block = self.blocks.get(decision.value) if decision else None
+        if decision is None or block is None or (contributions := self.contributions_for(block)) is None:
+            return None
+        precommits = tuple(
+            vote
+            for votes in self._versions[Kind.PRECOMMIT].values()
+            for vote in votes
+            if vote.view == decision.view and vote.body == encode_vote(decision.value)
+        )
+        return Commit(block, precommits, contributions)
+
+    def _check_statement(self, message: Signed) -> None:
+        held = self._versions[message.kind].get(message.signer, [])
+        wanted = message.kind == Kind.CONTRIBUTION and any(
+            (message.signer, message.digest) in named for named in self._named.values()
+        )
+        if len(held) >= MAX_VERSIONS and not wanted:
+            raise Refused(Reason.SURPLUS)
+        if message.kind == Kind.REPORT:
+            # Or it would spoil every block that holds it.
+            decode_report(message.body)
+
+    def _read_proposal(self, proposal: Signed) -> None:
+        digest = agreement_message(proposal).value
+        if digest and digest not in self.blocks:
+            self.blocks[digest] = None
+            with suppress(Refused):
+                self.consider(proposed_block(proposal))

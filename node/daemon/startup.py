@@ -1,0 +1,111 @@
+"""Finds out which swarm a node is in: the one in its home, the one it is invited to, or a new one."""
+
+import asyncio
+import itertools
+import logging
+from collections.abc import Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass
+
+from dgrpo.node.daemon.plan import DEFAULT_LISTEN, Plan
+from dgrpo.node.daemon.worker import Worker, open_worker
+from dgrpo.node.errors import InputError
+from dgrpo.node.net.libp2p import Unreachable
+from dgrpo.node.net.network import Network, open_network
+from dgrpo.node.net.rpc import Denied, open_client
+from dgrpo.node.round.assembly import build_trainer, require_same_files
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.store.home import Remembered
+from dgrpo.node.store.ledger import Ledger, open_ledger
+from dgrpo.node.swarm.genesis import Genesis, decode_genesis, make_genesis
+from dgrpo.node.swarm.identity import Key, short
+from dgrpo.node.swarm.invites import Invite
+from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.messages import Refused, digest_of
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+MAX_GENESIS_BYTES = 2**20
+LONGEST_PAUSE = 10.0
+
+
+@dataclass(frozen=True)
+class Member:
+    key: Key
+    credential: bytes
+    genesis: Genesis
+    trainer: Trainer
+    worker: Worker
+    ledger: Ledger
+    network: Network
+
+
+async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
+    """The home is tied to a swarm only once all has been checked, so a failed start can be tried again."""
+    home = plan.home
+    ledger = stack.enter_context(open_ledger(home.ledger_file))
+    worker = stack.enter_context(open_worker())
+    stored = ledger.genesis()
+    key = home.key() if stored else home.ensure_key(Key.generate())
+    remembered = home.remembered() if stored else Remembered()
+    credential = plan.invite.credential(key.peer_id) if plan.invite else bytes.fromhex(remembered.credential)
+    known = remembered.addresses | (plan.invite.addresses if plan.invite else {})
+    listen = plan.listen or remembered.listen or DEFAULT_LISTEN
+
+    async def connect(swarm: bytes) -> Network:
+        return await stack.enter_async_context(open_network(key, home.key_file, swarm, listen, known))
+
+    async def load(manifest: Manifest) -> Trainer:
+        plan.require_fit(manifest)
+        return await worker.run(build_trainer, manifest, plan.local)
+
+    if stored:
+        genesis, trainer, network = stored, await load(stored.manifest), await connect(stored.swarm)
+    elif plan.invite:
+        network = await connect(plan.invite.swarm)
+        genesis = await _fetch_genesis(network, plan.invite, credential)
+        trainer = await load(genesis.manifest)
+    else:
+        assert plan.founding, "a fresh home either joins or founds"
+        trainer = await load(plan.founding)
+        genesis = make_genesis(plan.founding, key.peer_id, trainer.digests)
+        network = await connect(genesis.swarm)
+    require_same_files(trainer, genesis.digests)
+
+    home.remember(
+        data=plan.local.data,
+        eval_data=plan.local.eval_data,
+        model=plan.local.model,
+        threads=plan.local.threads,
+        listen=_with_chosen_port(listen, await network.host.addresses()),
+        addresses=known,
+        credential=credential.hex(),
+    )
+    if not stored:
+        ledger.found(genesis)
+    return Member(key, credential, genesis, trainer, worker, ledger, network)
+
+
+def _with_chosen_port(listen: Sequence[str], bound: Sequence[str]) -> list[str]:
+    if len(listen) == 1 and listen[0].endswith("/tcp/0") and bound:
+        return [listen[0].removesuffix("0") + bound[0].rpartition("/")[2]]
+    return list(listen)
+
+
+async def _fetch_genesis(network: Network, invite: Invite, credential: bytes) -> Genesis:
+    request = pb.HelloRequest(swarm=invite.swarm, credential=pb.Credential.FromString(credential))
+    for attempt, peer in enumerate(itertools.cycle(invite.addresses), start=1):
+        try:
+            async with open_client(network.tunnel, peer, MAX_GENESIS_BYTES) as client:
+                reply = await client.hello(request)
+        except Unreachable as error:
+            log.warning("cannot reach %s: %s; trying again", short(peer), error)
+            await asyncio.sleep(min(attempt, LONGEST_PAUSE))
+            continue
+        except (Denied, Refused) as error:
+            raise InputError(f"refused by {short(peer)}: {error}") from None
+        if digest_of(reply.genesis) != invite.swarm:
+            raise InputError(f"{short(peer)} sent the founding record of another swarm than the invite's")
+        return decode_genesis(reply.genesis)
+    raise AssertionError("an invite has an address")

@@ -1,0 +1,100 @@
+"""A member's part in one round."""
+
+import logging
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+
+from dgrpo.node.daemon.ballot import Ballot, admissible_joins
+from dgrpo.node.daemon.checker import Checker
+from dgrpo.node.daemon.inbox import Inbox
+from dgrpo.node.daemon.monitor import Monitor
+from dgrpo.node.daemon.replica import Replica
+from dgrpo.node.daemon.voice import Voice
+from dgrpo.node.round.drills import Attack
+from dgrpo.node.round.steps import contribute
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.messages import Kind, Signed
+from dgrpo.node.swarm.records import Report, Verdict, encode_contribution, encode_report
+
+log = logging.getLogger(__name__)
+
+# After a quorum, a member waits `grace` seconds plus this many times its own sampling time.
+SAMPLING_TIMES = 3
+
+
+@dataclass(frozen=True)
+class Turn:
+    inbox: Inbox
+    voice: Voice
+    replica: Replica
+    checker: Checker
+    monitor: Monitor
+    attack: Attack | None
+
+    async def play(self) -> None:
+        """Runs until the round loop, having a commit, cancels it."""
+        if self.inbox.chain.height.round == 0:
+            await self._gather_founders()
+        else:
+            sampling_time = await self._contribute()
+            await self._report(await self._check_arrivals(sampling_time))
+        await self._agree()
+
+    async def _gather_founders(self) -> None:
+        def lacking() -> int:
+            present = len(self.inbox.chain.members) + len(admissible_joins(self.inbox))
+            return self.inbox.chain.genesis.manifest.min_members - present
+
+        self.monitor.waiting(lambda: f"waiting for {lacking()} more to join (min_members)")
+        await self.inbox.changes.until(lambda: lacking() <= 0)
+
+    async def _contribute(self) -> float:
+        started = time.monotonic()
+        if not self.voice.has_said(Kind.CONTRIBUTION):
+            self.monitor.doing(f"sampling round {self.inbox.chain.height.round}")
+            share = self.checker.deal[self.inbox.me]
+            completions = await self.replica.worker.run(contribute, self.replica.trainer, share, self.attack)
+            self.voice.say(Kind.CONTRIBUTION, encode_contribution(completions))
+        return time.monotonic() - started
+
+    async def _check_arrivals(self, sampling_time: float) -> dict[PeerId, Verdict]:
+        pool, chain = self.inbox.pool, self.inbox.chain
+        verdicts: dict[PeerId, Verdict] = {}
+
+        def unchecked() -> list[Signed]:
+            return [each for sender, each in pool.firsts(Kind.CONTRIBUTION).items() if sender not in verdicts]
+
+        self.monitor.waiting(lambda: self._awaiting("contributions", pool.firsts(Kind.CONTRIBUTION)))
+        deadline = None
+        while len(verdicts) < len(chain.members):
+            if deadline is None and len(verdicts) >= chain.quorum:
+                deadline = time.monotonic() + chain.genesis.manifest.grace + SAMPLING_TIMES * sampling_time
+            if not await self.inbox.changes.until(unchecked, deadline and deadline - time.monotonic()):
+                absent = self.monitor.names(peer for peer in chain.members if peer not in verdicts)
+                log.warning("round %d goes on without %s", chain.height.round, absent)
+                break
+            for contribution in unchecked():
+                verdicts[contribution.signer] = await self.checker.verdict(contribution)
+        return verdicts
+
+    async def _report(self, verdicts: dict[PeerId, Verdict]) -> None:
+        pool = self.inbox.pool
+        if not self.voice.has_said(Kind.REPORT):
+            optimiser_digest = await self.replica.worker.run(self.replica.trainer.learner.optimiser_digest)
+            self.voice.say(
+                Kind.REPORT, encode_report(Report(verdicts, self.replica.weights_digest, optimiser_digest))
+            )
+        self.monitor.waiting(lambda: self._awaiting("reports", pool.firsts(Kind.REPORT)))
+        await self.inbox.changes.until(lambda: len(pool.firsts(Kind.REPORT)) >= pool.chain.quorum)
+
+    async def _agree(self) -> None:
+        pool = self.inbox.pool
+        assert pool.agreement, "only a member takes a turn"
+        self.monitor.waiting(lambda: self._awaiting("agreement", pool.firsts(Kind.PREVOTE)))
+        await Ballot(self.inbox, pool.agreement, self.voice, self.checker).run()
+
+    def _awaiting(self, what: str, heard: Collection[PeerId]) -> str:
+        chain = self.inbox.chain
+        absent = self.monitor.names(peer for peer in chain.members if peer not in heard)
+        return f"round {chain.height.round} is waiting for {what}" + (f" from {absent}" if absent else "")

@@ -1,0 +1,88 @@
+"""Finds peers. The DHT holds one signed, expiring address record for each."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+
+from dgrpo.node.net.libp2p import Host, RecordRule, Unreachable
+from dgrpo.node.swarm.identity import Key, PeerId
+from dgrpo.node.swarm.invites import ADDRESS, MAX_ADDRESSES
+from dgrpo.node.swarm.messages import Height, Kind, Refused, parsed, sign, verified
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+RECORD_LIFE = 30 * 60.0
+REPUBLISH_EVERY = 60.0
+# A record from a machine whose clock is this far ahead is still taken.
+CLOCK_SKEW = 20 * 60.0
+MAX_RECORD_BYTES = 4096
+
+
+def record_key(swarm: bytes, peer: PeerId) -> bytes:
+    return swarm + peer.encode()
+
+
+def make_record(key: Key, swarm: bytes, addresses: Sequence[str], expires: float) -> bytes:
+    body = pb.Addresses(addresses=addresses[:MAX_ADDRESSES], expires=expires).SerializeToString()
+    return sign(key, swarm, Height(0), Kind.ADDRESSES, body).to_wire().SerializeToString()
+
+
+def record_rule(swarm: bytes) -> RecordRule:
+    def rightful_key(value: bytes, expires: float) -> bytes | None:
+        if len(value) > MAX_RECORD_BYTES:
+            return None
+        try:
+            message = verified(parsed(pb.Signed, value), swarm)
+            record = parsed(pb.Addresses, message.body)
+        except Refused:
+            return None
+        sound = (
+            message.kind == Kind.ADDRESSES
+            and record.expires == expires <= time.time() + RECORD_LIFE + CLOCK_SKEW
+            and len(record.addresses) <= MAX_ADDRESSES
+            and all(ADDRESS.fullmatch(address) for address in record.addresses)
+        )
+        return record_key(swarm, message.signer) if sound else None
+
+    return rightful_key
+
+
+class Directory:
+    def __init__(self, host: Host, key: Key, swarm: bytes, known: Mapping[PeerId, Sequence[str]]) -> None:
+        self._host = host
+        self._key = key
+        self._swarm = swarm
+        self.known = {peer: list(addresses) for peer, addresses in known.items()}
+        self._met_someone = asyncio.Event()
+
+    async def connect(self, peer: PeerId) -> None:
+        """At the addresses known for the peer, or else at those that the DHT has now."""
+        tried = self.known.get(peer)
+        failure = Unreachable("the DHT has no address for it")
+        if tried:
+            try:
+                return await self._dial(peer)
+            except Unreachable as error:
+                failure = error
+        await self.look_up(peer)
+        if self.known.get(peer) == tried:
+            raise failure
+        return await self._dial(peer)
+
+    async def look_up(self, peer: PeerId) -> None:
+        if value := await self._host.get(record_key(self._swarm, peer)):
+            self.known[peer] = list(parsed(pb.Addresses, parsed(pb.Signed, value).body).addresses)
+
+    async def keep_published(self) -> None:
+        while True:
+            self._met_someone.clear()
+            expires = time.time() + RECORD_LIFE
+            record = make_record(self._key, self._swarm, await self._host.addresses(), expires)
+            await self._host.put(record_key(self._swarm, self._key.peer_id), record, expires)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(REPUBLISH_EVERY):
+                    await self._met_someone.wait()
+
+    async def _dial(self, peer: PeerId) -> None:
+        await self._host.dial(peer, self.known[peer])
+        self._met_someone.set()

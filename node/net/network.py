@@ -1,0 +1,28 @@
+"""The whole network stack of one node."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from dgrpo.node.net.directory import Directory, record_rule
+from dgrpo.node.net.libp2p import Host, open_host
+from dgrpo.node.net.tunnel import Tunnel, open_tunnel
+from dgrpo.node.swarm.identity import Key, PeerId
+
+
+@dataclass(frozen=True)
+class Network:
+    host: Host
+    directory: Directory
+    tunnel: Tunnel
+
+
+@asynccontextmanager
+async def open_network(
+    key: Key, key_file: Path, swarm: bytes, listen: Sequence[str], known: Mapping[PeerId, Sequence[str]]
+) -> AsyncIterator[Network]:
+    async with open_host(key_file, listen, record_rule(swarm)) as host:
+        directory = Directory(host, key, swarm, known)
+        async with open_tunnel(host, directory) as tunnel:
+            yield Network(host, directory, tunnel)

@@ -1,0 +1,116 @@
+"""Both ends of the `Swarm` gRPC service."""
+
+import asyncio
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager
+from typing import Any, Protocol
+
+import grpc
+from google.protobuf.message import Message
+
+from dgrpo.node.net.libp2p import Unreachable
+from dgrpo.node.net.tunnel import Tunnel
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.messages import Reason, Refused, Wire, parsed
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+SERVICE = pb.DESCRIPTOR.services_by_name["Swarm"].full_name
+
+# Enough for a slow link to carry the largest reply.
+CALL_TIMEOUT = 60.0
+_CHANNEL_OPTIONS = [
+    ("grpc.enable_http_proxy", 0),
+    ("grpc.initial_reconnect_backoff_ms", 250),
+    ("grpc.max_reconnect_backoff_ms", 2000),
+]
+
+
+class Denied(Exception):
+    """The peer answered, and will not serve this node."""
+
+
+class Service(Protocol):
+    """Each method may raise Refused. None may wait, since they run on the event loop."""
+
+    def hello(self, caller: PeerId, request: pb.HelloRequest) -> pb.HelloReply: ...
+
+    def push(self, caller: PeerId, request: pb.PushRequest) -> pb.PushReply: ...
+
+    def pull(self, caller: PeerId, request: pb.PullRequest) -> pb.PullReply: ...
+
+    def count_refusal(self, caller: PeerId, reason: Reason) -> None: ...
+
+
+class Client:
+    def __init__(self, channel: grpc.aio.Channel, why_unreachable: Callable[[], str | None]) -> None:
+        self._channel = channel
+        self._why_unreachable = why_unreachable
+
+    async def hello(self, request: pb.HelloRequest) -> pb.HelloReply:
+        return await self._call("Hello", request, pb.HelloReply)
+
+    async def push(self, request: pb.PushRequest) -> pb.PushReply:
+        return await self._call("Push", request, pb.PushReply)
+
+    async def pull(self, request: pb.PullRequest) -> pb.PullReply:
+        return await self._call("Pull", request, pb.PullReply)
+
+    async def _call(self, method: str, request: Message, reply_type: type[Wire]) -> Wire:
+        call = self._channel.unary_unary(f"/{SERVICE}/{method}")
+        try:
+            return parsed(reply_type, await call(request.SerializeToString(), timeout=CALL_TIMEOUT))
+        except grpc.aio.AioRpcError as error:
+            if error.code() == grpc.StatusCode.PERMISSION_DENIED:
+                # A peer wrote this, and it is bound for a terminal.
+                raise Denied("".join(filter(str.isprintable, (error.details() or "")[:200]))) from None
+            if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
+                raise Refused(Reason.OVERSIZED) from None
+            raise Unreachable(self._why_unreachable() or f"the call failed ({error.code().name})") from None
+
+
+@asynccontextmanager
+async def open_client(tunnel: Tunnel, peer: PeerId, reply_limit: int) -> AsyncIterator[Client]:
+    options = [*_CHANNEL_OPTIONS, ("grpc.max_receive_message_length", reply_limit)]
+    async with (
+        tunnel.target_for(peer) as target,
+        grpc.aio.insecure_channel(target, options=options) as channel,
+    ):
+        yield Client(channel, lambda: tunnel.failures.get(peer))
+
+
+@asynccontextmanager
+async def serving(tunnel: Tunnel, service: Service, request_limit: int) -> AsyncIterator[None]:
+    def handler(answer: Callable[[PeerId, Wire], Message], request_type: type[Wire]) -> Any:
+        async def handle(_: object, context: grpc.aio.ServicerContext) -> Any:
+            caller = tunnel.caller(context.peer())
+            request = await context.read()
+            if caller is None:
+                return await context.abort(grpc.StatusCode.UNAUTHENTICATED)
+            try:
+                if not isinstance(request, bytes):
+                    raise Refused(Reason.OVERSIZED)
+                return answer(caller, parsed(request_type, request)).SerializeToString()
+            except Refused as refusal:
+                service.count_refusal(caller, refusal.reason)
+                return await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
+
+        # The same on the wire as a unary call. But gRPC drops an oversized unary request unseen,
+        # whereas here the handler starts first and finds that its request never arrives.
+        return grpc.stream_unary_rpc_method_handler(handle)
+
+    methods = {
+        "Hello": handler(service.hello, pb.HelloRequest),
+        "Push": handler(service.push, pb.PushRequest),
+        "Pull": handler(service.pull, pb.PullRequest),
+    }
+    server = grpc.aio.server(
+        handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)],
+        options=[("grpc.max_receive_message_length", request_limit)],
+    )
+    server.add_insecure_port(tunnel.server_target)
+    await server.start()
+    try:
+        await tunnel.accept_calls()
+        yield
+    finally:
+        await asyncio.shield(server.stop(grace=1))

@@ -1,0 +1,119 @@
+"""Carries gRPC's unix-socket connections over libp2p streams, which authenticate and encrypt them."""
+
+import asyncio
+import itertools
+import socket
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, closing, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from dgrpo.node.net.directory import Directory
+from dgrpo.node.net.libp2p import Host, Stream, Unreachable
+from dgrpo.node.swarm.identity import PeerId
+
+PROTOCOL = "/dgrpo/grpc/1"
+_CHUNK = 2**16
+
+
+class Tunnel:
+    def __init__(self, host: Host, directory: Directory, folder: Path) -> None:
+        self._host = host
+        self._directory = directory
+        self._folder = folder
+        self._numbers = itertools.count()
+        self._callers: dict[str, PeerId] = {}
+        self._bridges: set[asyncio.Task[None]] = set()
+        self.server_target = f"unix:{folder / 'server'}"
+        # Why the last attempt to reach each peer failed.
+        self.failures: dict[PeerId, str] = {}
+
+    def caller(self, grpc_peer: str) -> PeerId | None:
+        """Who is behind a call, given its `context.peer()`."""
+        return self._callers.get(grpc_peer.rpartition("/")[2])
+
+    async def accept_calls(self) -> None:
+        async def accept(peer: PeerId, stream: Stream) -> None:
+            self._bridge(self._carry_in(peer, stream))
+
+        await self._host.accept_streams(PROTOCOL, accept)
+
+    @asynccontextmanager
+    async def target_for(self, peer: PeerId) -> AsyncIterator[str]:
+        """A local gRPC target whose connections come out at the peer."""
+        path = self._folder / f"out-{next(self._numbers)}"
+        server = await asyncio.start_unix_server(
+            lambda *local: self._bridge(self._carry_out(peer, local)), path
+        )
+        try:
+            yield f"unix:{path}"
+        finally:
+            server.close()
+            path.unlink(missing_ok=True)
+            self.failures.pop(peer, None)
+
+    async def close(self) -> None:
+        for bridge in self._bridges:
+            bridge.cancel()
+        await asyncio.gather(*self._bridges, return_exceptions=True)
+
+    def _bridge(self, carrying: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(carrying)
+        self._bridges.add(task)
+        task.add_done_callback(self._bridges.discard)
+
+    async def _carry_in(self, peer: PeerId, remote: Stream) -> None:
+        # Each connection comes from a path of its own, which is how the server tells callers apart.
+        path = self._folder / f"in-{next(self._numbers)}"
+        self._callers[path.name] = peer
+        try:
+            with closing(remote[1]), socket.socket(socket.AF_UNIX) as inner, suppress(OSError):
+                inner.setblocking(False)
+                inner.bind(str(path))
+                await asyncio.get_running_loop().sock_connect(inner, self.server_target.removeprefix("unix:"))
+                await _splice(remote, await asyncio.open_unix_connection(sock=inner.dup()))
+        finally:
+            del self._callers[path.name]
+            path.unlink(missing_ok=True)
+
+    async def _carry_out(self, peer: PeerId, local: Stream) -> None:
+        with closing(local[1]):
+            try:
+                remote = await self._open(peer)
+            except Unreachable as error:
+                self.failures[peer] = str(error)
+                return
+            self.failures.pop(peer, None)
+            await _splice(local, remote)
+
+    async def _open(self, peer: PeerId) -> Stream:
+        try:
+            # This works if either side has dialled the other before.
+            return await self._host.open_stream(peer, PROTOCOL)
+        except Unreachable:
+            await self._directory.connect(peer)
+            return await self._host.open_stream(peer, PROTOCOL)
+
+
+@asynccontextmanager
+async def open_tunnel(host: Host, directory: Directory) -> AsyncIterator[Tunnel]:
+    # Not in the home or TMPDIR: a socket's path has room for only about 100 bytes.
+    with TemporaryDirectory(prefix="dgrpo-", dir="/tmp") as folder:
+        tunnel = Tunnel(host, directory, Path(folder))
+        try:
+            yield tunnel
+        finally:
+            await tunnel.close()
+
+
+async def _splice(one: Stream, other: Stream) -> None:
+    await asyncio.gather(_pump(one[0], other[1]), _pump(other[0], one[1]))
+
+
+async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    # Closing the sink also ends the pump that runs the other way.
+    with closing(sink), suppress(OSError):
+        while chunk := await source.read(_CHUNK):
+            sink.write(chunk)
+            await sink.drain()

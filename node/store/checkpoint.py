@@ -1,0 +1,59 @@
+"""Weights and optimiser state after one round, so that a resumed node replays only the rounds since."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from dgrpo.node.errors import Halt, InputError
+from dgrpo.node.store.files import replacing
+
+VERSION = "1"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    swarm: bytes
+    round: int
+    # Of the weights, then of the optimiser.
+    digests: bytes
+    tensors: dict[str, Tensor]
+
+
+def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
+    metadata = {
+        "dgrpo_checkpoint": VERSION,
+        "swarm": checkpoint.swarm.hex(),
+        "round": str(checkpoint.round),
+        "digests": checkpoint.digests.hex(),
+    }
+    try:
+        with replacing(path) as draft:
+            save_file(
+                {name: tensor.cpu().contiguous() for name, tensor in checkpoint.tensors.items()},
+                draft,
+                metadata,
+            )
+    except SafetensorError as error:
+        raise Halt(f"cannot write {path}: {error}") from None
+
+
+def load_checkpoint(path: Path) -> Checkpoint | None:
+    if not path.exists():
+        return None
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if (version := metadata.get("dgrpo_checkpoint")) != VERSION:
+                raise InputError(f"{path} has format version {version}, and this dgrpo reads {VERSION}")
+            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        swarm, digests = bytes.fromhex(metadata["swarm"]), bytes.fromhex(metadata["digests"])
+        return Checkpoint(swarm, int(metadata["round"]), digests, tensors)
+    except (SafetensorError, KeyError, ValueError) as error:
+        raise unusable(path, f"is damaged ({error})") from None
+
+
+def unusable(path: Path, cause: str) -> Halt:
+    return Halt(f"{path} {cause}; move it away, and the node will train again from its ledger")

@@ -1,0 +1,112 @@
+"""A node's folder: its key, ledger, checkpoint and status, and the lock that keeps a second node out."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Literal, TypeVar
+
+from filelock import FileLock, Timeout
+from pydantic import BaseModel, ValidationError
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.store.files import replacing
+from dgrpo.node.swarm.identity import KEY_BYTES, Key, PeerId
+
+# libp2p's protobuf for an Ed25519 private key: this, the seed, then the public key.
+_KEY_PREFIX = bytes.fromhex("08011240")
+
+Stored = TypeVar("Stored", bound=BaseModel)
+
+
+class Remembered(BaseModel):
+    """What a resumed node would otherwise need to be told again."""
+
+    version: Literal[1] = 1
+    data: Path | None = None
+    eval_data: Path | None = None
+    model: str | None = None
+    threads: int | None = None
+    # With the port that the system chose, so that peers and old invites still find the node.
+    listen: list[str] = []
+    addresses: dict[PeerId, list[str]] = {}
+    # Hex. It proves that this key holds an invite, and admits no other key.
+    credential: str = ""
+
+
+@dataclass(frozen=True)
+class Home:
+    folder: Path
+
+    @property
+    def key_file(self) -> Path:
+        return self.folder / "identity.key"
+
+    @property
+    def ledger_file(self) -> Path:
+        return self.folder / "ledger.sqlite"
+
+    @property
+    def checkpoint_file(self) -> Path:
+        return self.folder / "checkpoint.safetensors"
+
+    @property
+    def status_file(self) -> Path:
+        return self.folder / "status.json"
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            # `is_running` holds the lock for an instant.
+            held = self._lock().acquire(timeout=1)
+        except Timeout:
+            raise InputError(
+                f"another node is running in {self.folder}; give this one its own --home"
+            ) from None
+        with held:
+            yield
+
+    def is_running(self) -> bool:
+        try:
+            with self._lock().acquire(timeout=0.05):
+                return False
+        except Timeout:
+            return True
+
+    def key(self) -> Key:
+        stored = self.key_file.read_bytes()
+        seed = stored.removeprefix(_KEY_PREFIX)[:KEY_BYTES]
+        if len(seed) != KEY_BYTES or stored != _encoded(Key(seed)):
+            raise InputError(f"{self.key_file} is not an Ed25519 key in libp2p's format")
+        return Key(seed)
+
+    def ensure_key(self, fresh: Key) -> Key:
+        if not self.key_file.exists():
+            with replacing(self.key_file) as draft:
+                draft.write_bytes(_encoded(fresh))
+        return self.key()
+
+    def remembered(self) -> Remembered:
+        return read_stored(self.folder / "local.json", Remembered) or Remembered()
+
+    def remember(self, **changes: object) -> None:
+        with replacing(self.folder / "local.json") as draft:
+            draft.write_text(self.remembered().model_copy(update=changes).model_dump_json(indent=1), "utf-8")
+
+    def _lock(self) -> FileLock:
+        return FileLock(self.folder / "lock")
+
+
+def read_stored(path: Path, kind: type[Stored]) -> Stored | None:
+    try:
+        return kind.model_validate_json(path.read_bytes())
+    except FileNotFoundError:
+        return None
+    except ValidationError as error:
+        cause = error.errors()[0]["msg"]
+        raise InputError(f"{path} is damaged, or from a newer dgrpo ({cause})") from None
+
+
+def _encoded(key: Key) -> bytes:
+    return _KEY_PREFIX + key.seed + key.public
