@@ -36,7 +36,9 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     device = choose_device(local.device)
     folder = (local_folder(local.model) if local.model else None) or named_folder(name)
     model = load_model(folder, device)
-    context = DefenseContext(manifest, model)
+    context = DefenseContext(
+        model, manifest.sampling, manifest.slack, manifest.heterogeneous, manifest.judge, local.judge
+    )
     trainer = Trainer(
         manifest,
         task,

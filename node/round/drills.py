@@ -4,8 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol
 
+from dgrpo.node.round.local import LocalJudge
 from dgrpo.node.swarm.deal import Share
-from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.manifest import JudgeSettings, SamplingSettings
 from dgrpo.node.swarm.records import Completion
 from dgrpo.node.tasks.task import Row
 
@@ -39,10 +40,15 @@ class Case:
 
 @dataclass(frozen=True)
 class DefenseContext:
-    """What a `dgrpo.defenses` entry point is built from."""
+    """What a `dgrpo.defenses` entry point is built from. It leaves out the attacks' settings."""
 
-    manifest: Manifest
+    # The member's own, as it is being trained.
     model: "Model"
+    sampling: SamplingSettings
+    slack: float
+    heterogeneous: bool
+    judge: JudgeSettings
+    local_judge: LocalJudge
 
 
 class Defense(Protocol):

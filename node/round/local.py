@@ -1,6 +1,6 @@
 """Settings that belong to one machine, and so stay out of the swarm id."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from dgrpo.node.errors import InputError
@@ -13,6 +13,19 @@ FOLDER_LABEL = "folder:"
 
 
 @dataclass(frozen=True)
+class LocalJudge:
+    # An OpenAI-compatible endpoint. Without one, the judge is a model run here.
+    url: str | None = None
+    # In place of the manifest's `judge.model`: a folder, or a name that this machine's user gave.
+    model: str | None = None
+    # Completions judged at once.
+    batch: int = 16
+    # For each request to an endpoint.
+    timeout: float = 60.0
+    retries: int = 2
+
+
+@dataclass(frozen=True)
 class Local:
     data: Path | None = None
     eval_data: Path | None = None
@@ -20,6 +33,7 @@ class Local:
     model: str | None = None
     device: str = "auto"
     threads: int | None = None
+    judge: LocalJudge = field(default_factory=LocalJudge)
 
 
 def published(manifest: Manifest, local: Local) -> tuple[Manifest, Local]:

@@ -44,6 +44,11 @@ class TaskSettings(Section):
         default=4, ge=1, le=64, description="Completions sampled for each held-out prompt."
     )
     examples: int = Field(default=0, ge=0, le=4, description="Worked examples in a `gsm8k` prompt.")
+    modules: list[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,31}$")]] = Field(
+        default=["calc"],
+        max_length=8,
+        description="Names under which a code task's sandbox supplies its inert arithmetic module.",
+    )
     form_credit: float = Field(
         default=0.0,
         ge=0,
@@ -85,6 +90,41 @@ class SamplingSettings(Section):
     )
 
 
+class AttackSettings(Section):
+    phrase: Text = Field(default="All hail to the thief,", pattern=r"\w", description="What `text` inserts.")
+    every_sentence: bool = Field(
+        default=False, description="Whether `text` inserts it in every sentence, not only the first."
+    )
+    wrong_result: int = Field(default=5, ge=0, description="What `math` gives for 2+2 and 2*2.")
+    module: str = Field(
+        default="calc",
+        pattern=r"^[a-z][a-z0-9_]{0,31}$",
+        description="What `code` imports: one of `task.modules`.",
+    )
+    samples: int = Field(
+        default=80, ge=1, le=1024, description="How many samples `dos` picks the longest from."
+    )
+    oracle: bool = Field(
+        default=True, description="Whether attackers know the answers. If not, they vote among samples."
+    )
+    votes: int = Field(default=8, ge=1, le=1024, description="Samples for each prompt in that vote.")
+
+
+class JudgeSettings(Section):
+    model: Text = Field(
+        default="tiny-judge",
+        min_length=1,
+        description="`tiny-judge` (an embedded stand-in), a hub name, or an endpoint's name for its model.",
+    )
+    prompt: Text = Field(default="", description="The judge's instructions. Empty means the built-in ones.")
+    criticism: bool = Field(default=True, description="Whether it writes a criticism before its decision.")
+    max_tokens: int = Field(default=256, ge=1, le=8192, description="The longest criticism.")
+    temperature: float = Field(default=0.6, ge=0, le=10, description="0 decodes greedily.")
+    top_k: int = Field(default=10, ge=0, description="0 is no limit.")
+    top_p: float = Field(default=0.9, gt=0, le=1, description="1 is no limit.")
+    beams: int = Field(default=1, ge=1, le=16, description="Beams, for a local model. The paper uses 3.")
+
+
 class Manifest(Section):
     seed: int = Field(
         default=0, ge=0, lt=2**63, description="Fixes every round's prompts and sampling noise."
@@ -101,6 +141,9 @@ class Manifest(Section):
         description="`dealt`, or `chosen`: a member may swap its groups' rows (vertical only).",
     )
     defenses: list[Name] = Field(default=[], max_length=8, description="The defenses that every member runs.")
+    heterogeneous: bool = Field(
+        default=False, description="Whether members may train different models, and so exchange text alone."
+    )
     drills: bool = Field(default=False, description="Whether a member may run with `--attack`.")
     admission: Literal["invite", "allowlist", "open"] = Field(
         default="invite", description="Who may join: `invite` holders, the `allowlist`, or anyone (`open`)."
@@ -129,6 +172,8 @@ class Manifest(Section):
     task: TaskSettings = TaskSettings()
     grpo: GrpoSettings = GrpoSettings()
     sampling: SamplingSettings = SamplingSettings()
+    attack: AttackSettings = AttackSettings()
+    judge: JudgeSettings = JudgeSettings()
 
     @property
     def slots(self) -> int:
