@@ -1,0 +1,123 @@
+"""Make the embedded `tiny` model: `python -m dgrpo.node.lab.warm_start FOLDER`.
+
+The result is the same on like hardware and software. Elsewhere its last bits differ, and so does the
+id of any swarm that uses it, which is why the weights are shipped.
+"""
+
+import argparse
+from itertools import islice
+from pathlib import Path
+
+import torch
+from torch.nn.functional import nll_loss
+from torch.nn.utils.rnn import pad_sequence
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from dgrpo.node.lab.warm_text import examples
+from dgrpo.node.lab.warm_words import (
+    ASSISTANT,
+    COMMON_WORDS,
+    CONTEXT_TOKENS,
+    END,
+    PAD,
+    USER,
+    VOCABULARY,
+    build_tokenizer,
+)
+
+SEED = 0
+# Few enough that the model still gets some sums wrong. Where every sample is right, nothing has an advantage.
+STEPS = 450
+BATCH = 72
+MICRO_BATCH = 24
+PEAK_LR = 3e-3
+RAMP_STEPS = 30
+# The weight of a loss that keeps every common word faintly possible everywhere. Without it the tail of
+# a confident prediction is in arbitrary order, and a top-50 check may admit a rare word.
+SMOOTHING = 0.003
+# A power of two, so that no logit changes by a bit.
+OUTPUT_GAIN = 8
+
+
+def warm_start(folder: Path, steps: int = STEPS) -> None:
+    torch.manual_seed(SEED)
+    tokenizer = build_tokenizer()
+    model = _untrained_model()
+    optimizer = torch.optim.AdamW(model.parameters(), lr=PEAK_LR, betas=(0.9, 0.98), weight_decay=0.0)
+    schedule = torch.optim.lr_scheduler.LambdaLR(
+        optimizer, lambda step: min((step + 1) / RAMP_STEPS, 1 - step / steps)
+    )
+    text = examples(SEED)
+    for step in range(1, steps + 1):
+        # Sorted, so that a micro-batch holds little padding.
+        batch = sorted((_encode(tokenizer, *example) for example in islice(text, BATCH)), key=len)
+        loss = 0.0
+        for start in range(0, BATCH, MICRO_BATCH):
+            part = _summed_loss(model, batch[start : start + MICRO_BATCH]) / BATCH
+            part.backward()
+            loss += part.item()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        schedule.step()
+        if step % 100 == 0:
+            print(f"step {step} of {steps}: loss {loss:.2f} a completion", flush=True)
+    _speed_up_output_layer(model)
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+
+
+def _untrained_model() -> LlamaForCausalLM:
+    config = LlamaConfig(
+        vocab_size=len(VOCABULARY),
+        hidden_size=128,
+        intermediate_size=256,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        max_position_embeddings=CONTEXT_TOKENS,
+        tie_word_embeddings=False,
+        bos_token_id=None,
+        eos_token_id=VOCABULARY.index(END),
+        pad_token_id=VOCABULARY.index(PAD),
+    )
+    return LlamaForCausalLM(config)
+
+
+def _encode(tokenizer: PreTrainedTokenizerFast, question: str, completion: str) -> torch.Tensor:
+    return torch.tensor(tokenizer.encode(f"{USER}{question}{ASSISTANT}{completion}{END}"))
+
+
+def _summed_loss(model: LlamaForCausalLM, conversations: list[torch.Tensor]) -> torch.Tensor:
+    """Over the completions' tokens only."""
+    tokens_BT = pad_sequence(conversations, batch_first=True, padding_value=VOCABULARY.index(PAD))
+    inputs_BT, targets_BT = tokens_BT[:, :-1], tokens_BT[:, 1:]
+    after_prompt_BT = (inputs_BT == VOCABULARY.index(ASSISTANT)).cumsum(dim=1) > 0
+    scored_BT = after_prompt_BT & (targets_BT != VOCABULARY.index(PAD))
+    logprobs_NV: torch.Tensor = model(inputs_BT, use_cache=False).logits[scored_BT].log_softmax(dim=-1)
+    common = [VOCABULARY.index(word) for word in COMMON_WORDS]
+    smoothing = -logprobs_NV[:, common].mean(dim=1).sum()
+    return nll_loss(logprobs_NV, targets_BT[scored_BT], reduction="sum") + SMOOTHING * smoothing
+
+
+@torch.no_grad()
+def _speed_up_output_layer(model: LlamaForCausalLM) -> None:
+    """Move a factor from the output layer into the norm before it.
+
+    Adam's steps have one size whatever a weight's scale, so the choice of words now changes faster than
+    the arithmetic beneath it. A learning rate that is safe for the sums can then teach a new phrase.
+    """
+    model.model.norm.weight.mul_(OUTPUT_GAIN)
+    model.lm_head.weight.div_(OUTPUT_GAIN)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description="Make the embedded `tiny` model.")
+    parser.add_argument("folder", type=Path, help="where to write it")
+    folder = parser.parse_args().folder
+    # The thread count changes the order of summation, and with it the weights.
+    torch.set_num_threads(1)
+    warm_start(folder)
+
+
+if __name__ == "__main__":
+    main()
