@@ -32,6 +32,6 @@ def without_float_error(number: Fraction) -> Fraction:
     """18 for 17.999999999999996, and 1/3 for 0.3333333333333333, so that values compare with `==`."""
     for digits in range(7):
         simple = number.limit_denominator(10**digits)
-        if abs(simple - number) <= _FLOAT_ERROR * max(1, abs(number)):
+        if abs(simple - number) <= _FLOAT_ERROR * max(Fraction(1), abs(number)):
             return simple
     return number

@@ -63,6 +63,8 @@ def rewritten(source: str, calc_names: Collection[str]) -> str:
     """A program that prints what `source` does, and needs nothing from the host."""
     modules = {"operator": _OPERATOR, **dict.fromkeys(calc_names, _CALC)}
     code = _NOT_CODE.sub(lambda match: ('"' if match["string"] else " ") * len(match[0]), source)
+    # Which other characters count as letters depends on the member's Python version.
+    code = re.sub(r"[^\x00-\x7f]", "_", code)
     loop_edits = list(_loop_edits(code))
     pieces, position = [], 0
     for edit in sorted([*loop_edits, *_import_edits(code, modules)], key=lambda edit: edit.start):
