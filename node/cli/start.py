@@ -23,7 +23,7 @@ from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.invites import decode_invite
-from dgrpo.node.swarm.manifest import require_keys
+from dgrpo.node.swarm.manifest import require_valid
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _following(
     """A plan for a swarm whose rules are fixed: flags may only repeat them, or name this machine's files."""
     if swarm_file or preset:
         settings = options.resolve_manifest(swarm_file, preset, settings).flat()
-    require_keys(settings)
+    require_valid(settings)
     expected = {key: value for key, value in settings.items() if key not in _OWN_KEYS}
     local = plan.local
     if genesis:

@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Sequence
 from dataclasses import dataclass
-from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +15,7 @@ from dgrpo.node.tasks.task import Chat
 Tokens = tuple[int, ...]
 
 # Some chat templates print today's date, and members' clocks and time zones differ.
-_TEMPLATE_DATE = date(2025, 1, 1)
+_FIXED_DATE = "{% macro strftime_now(format) %}01 January 2025{% endmacro %}"
 
 
 @dataclass(frozen=True)
@@ -48,7 +47,10 @@ class Model:
         if not self.tokenizer.chat_template:
             return tuple(self.tokenizer.encode("".join(f"{turn['content']}\n" for turn in chat)))
         text = self.tokenizer.apply_chat_template(
-            chat, tokenize=False, add_generation_prompt=True, strftime_now=_TEMPLATE_DATE.strftime
+            chat,
+            tokenize=False,
+            add_generation_prompt=True,
+            chat_template=_FIXED_DATE + self.tokenizer.get_chat_template(),
         )
         # The template has written its own BOS.
         return tuple(self.tokenizer.encode(str(text), add_special_tokens=False))

@@ -43,7 +43,7 @@ class TaskSettings(Section):
     eval_samples: int = Field(
         default=4, ge=1, le=64, description="Completions sampled for each held-out prompt."
     )
-    examples: int = Field(default=0, ge=0, le=4, description="Worked examples in a `gsm8k` prompt.")
+    examples: int = Field(default=0, ge=0, le=4, description="Worked examples in a `gsm8k` or `code` prompt.")
     modules: list[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,31}$")]] = Field(
         default=["calc"],
         max_length=8,
@@ -60,7 +60,7 @@ class TaskSettings(Section):
 class GrpoSettings(Section):
     prompts: int = Field(default=16, ge=1, le=4096, description="B, the prompts in a round.")
     group: int = Field(default=12, ge=2, le=1024, description="G, the completions for each prompt.")
-    lr: float = Field(default=6e-4, gt=0, le=1, description="Adam's learning rate.")
+    lr: float = Field(default=1.5e-4, gt=0, le=1, description="Adam's learning rate.")
     objective: Literal["grpo"] = Field(
         default="grpo", description="`grpo` averages each sequence, then the batch."
     )
@@ -130,7 +130,7 @@ class Manifest(Section):
         default=0, ge=0, lt=2**63, description="Fixes every round's prompts and sampling noise."
     )
     rounds: int = Field(
-        default=40, ge=0, description="How long `swarm` and `lab` run. `start` runs until it is stopped."
+        default=30, ge=0, description="How long `swarm` and `lab` run. `start` runs until it is stopped."
     )
     topology: Literal["horizontal", "vertical"] = Field(
         default="horizontal",
@@ -197,7 +197,7 @@ class Manifest(Section):
 
     def changed(self, settings: Mapping[str, Any]) -> "Manifest":
         """A copy with these dotted keys set, or an InputError that names the first bad one."""
-        require_keys(settings)
+        _require_keys(settings)
         nested: dict[str, Any] = {}
         for key, value in {**self.flat(), **settings}.items():
             section, _, name = key.rpartition(".")
@@ -208,7 +208,15 @@ class Manifest(Section):
             raise InputError(_bad_value(error)) from None
 
 
-def require_keys(keys: Iterable[str]) -> None:
+def require_valid(settings: Mapping[str, Any]) -> None:
+    """Check keys and values one by one, for when the rest of the manifest is not known yet."""
+    # A vertical topology and the smallest round fit any other setting.
+    roomy = {"topology": "vertical", "grpo.prompts": 1, "grpo.group": 2, "sampling.max_tokens": 1}
+    for key, value in settings.items():
+        Manifest().changed({**roomy, key: value})
+
+
+def _require_keys(keys: Iterable[str]) -> None:
     known = list(Manifest().flat())
     for key in keys:
         if key not in known:

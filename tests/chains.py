@@ -1,0 +1,55 @@
+"""Hand-made swarms, with real keys and signatures."""
+
+from dgrpo.node.swarm.blocks import Commit, encode_vote, make_block
+from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.genesis import make_genesis
+from dgrpo.node.swarm.identity import Key
+from dgrpo.node.swarm.invites import make_invite
+from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.messages import Kind, digest_of, sign
+from dgrpo.node.swarm.records import Mark, Report, Verdict, encode_report
+
+KEYS = [Key(bytes([index]) * 32) for index in range(8)]
+ADDRESSES = ["/ip4/127.0.0.1/tcp/1"]
+
+
+def signed(chain, key, kind, body=b"", view=0):
+    return sign(key, chain.genesis.swarm, chain.height, kind, body, view)
+
+
+def join(chain, key, invite=None):
+    invite = invite or make_invite(KEYS[0], chain.genesis.swarm, ADDRESSES)
+    return signed(chain, key, Kind.JOIN, invite.credential(key.peer_id))
+
+
+def founded(members=4, **settings):
+    """A chain at round 1, whose members hold the first keys."""
+    chain = Chain.founded(make_genesis(Manifest().changed(settings), KEYS[0].peer_id, {}))
+    return chain.after(make_block(chain.parent, joins=[join(chain, key) for key in KEYS[1:members]]))
+
+
+def member_keys(chain):
+    return [key for key in KEYS if key.peer_id in chain.members]
+
+
+def report(chain, key, senders, body=b"work"):
+    verdicts = {sender.peer_id: Verdict(digest_of(body), marks=(Mark(1.0),)) for sender in senders}
+    return signed(chain, key, Kind.REPORT, encode_report(Report(verdicts, b"", b"")))
+
+
+def block_of(chain, present=None, **parts):
+    present = present or member_keys(chain)
+    return make_block(chain.parent, reports=[report(chain, key, present) for key in present], **parts)
+
+
+def commit_of(chain, block):
+    keys = member_keys(chain)
+    return Commit(
+        block,
+        tuple(signed(chain, key, Kind.PRECOMMIT, encode_vote(block.digest)) for key in keys[: chain.quorum]),
+        tuple(
+            signed(chain, key, Kind.CONTRIBUTION, b"work")
+            for key in keys
+            if key.peer_id in chain.outcomes(block)
+        ),
+    )

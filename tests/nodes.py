@@ -1,0 +1,101 @@
+"""Runs `dgrpo-node` as a user would."""
+
+import json
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from dgrpo.node.cli.watch import invite_text, read_status
+from dgrpo.node.errors import InputError
+
+COMMAND = str(Path(sys.executable).with_name("dgrpo-node"))
+LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+# Only so that a hang ends the test; no test asserts on speed.
+PATIENCE = 240
+
+SMALL = {"grpo.prompts": 4, "grpo.group": 4, "task.eval_size": 8, "task.eval_samples": 1}
+
+
+def set_flags(settings):
+    return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
+
+
+def run(*arguments, timeout=PATIENCE, **options):
+    command = [COMMAND, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
+
+
+def run_json(*arguments, **options):
+    done = run(*arguments, "--json", **options)
+    assert done.returncode == 0, done.stderr
+    return json.loads(done.stdout)
+
+
+def the_digest(result):
+    (digest,) = {node["weights_digest"] for node in result["nodes"]}
+    return digest
+
+
+class Node:
+    def __init__(self, home, flags):
+        self.home = home
+        self._log = home.with_suffix(".log")
+        self._output = home.with_suffix(".out")
+        listen = [] if (home / "local.json").exists() else ["--listen", LOOPBACK]
+        with self._log.open("w") as log, self._output.open("w") as output:
+            command = [COMMAND, "start", "--home", str(home), *listen, *map(str, flags)]
+            self.process = subprocess.Popen(command, stdout=output, stderr=log)
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    @property
+    def output(self):
+        return self._output.read_text()
+
+    def status(self):
+        try:
+            return read_status(self.home)
+        except InputError:
+            return None
+
+    def until(self, condition):
+        """Waits for the running node's status to meet the condition, and returns it."""
+        deadline = time.monotonic() + PATIENCE
+        while time.monotonic() < deadline:
+            assert self.process.poll() is None, self.log
+            if "listens on" in self.log and (status := self.status()) and condition(status):
+                return status
+            time.sleep(0.1)
+        raise AssertionError(f"gave up waiting, at {self.status()}\n{self.log}")
+
+    def invite(self, uses=1):
+        return invite_text(self.home, self.until(lambda status: status.admitted), uses)
+
+    def wait(self):
+        return self.process.wait(PATIENCE)
+
+    def finish(self):
+        assert self.wait() == 0, self.log
+        assert "Traceback" not in self.log
+        return self.status()
+
+    def kill(self):
+        self.process.kill()
+        self.process.wait()
+
+
+class Nodes:
+    def __init__(self, folder):
+        self._folder = folder
+        self._started = []
+
+    def start(self, name, *flags):
+        self._started.append(Node(self._folder / name, flags))
+        return self._started[-1]
+
+    def kill_all(self):
+        for node in self._started:
+            node.kill()

@@ -1,0 +1,43 @@
+"""A peer on the real network stack that sends whatever a test tells it to."""
+
+import asyncio
+from contextlib import asynccontextmanager
+
+from nodes import LOOPBACK
+
+from dgrpo.node.net.network import open_network
+from dgrpo.node.net.rpc import open_client
+from dgrpo.node.store.home import Home
+from dgrpo.node.swarm.identity import Key
+from dgrpo.node.swarm.messages import Height, sign
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+
+class Rogue:
+    def __init__(self, key, swarm, network):
+        self.key = key
+        self.swarm = swarm
+        self.network = network
+
+    def signed(self, kind, body=b"", round_number=1, swarm=None, view=0):
+        return sign(self.key, swarm or self.swarm, Height(round_number), kind, body, view).to_wire()
+
+    def client(self, peer):
+        return open_client(self.network.tunnel, peer, 2**26)
+
+    async def push(self, peer, *messages):
+        async with self.client(peer) as client:
+            return list((await client.push(pb.PushRequest(messages=messages))).refusals)
+
+
+@asynccontextmanager
+async def open_rogue(folder, swarm, known=None):
+    folder.mkdir()
+    home = Home(folder)
+    key = home.ensure_key(Key.generate())
+    async with open_network(key, home.key_file, swarm, [LOOPBACK], known or {}) as network:
+        yield Rogue(key, swarm, network)
+
+
+async def until(node, condition):
+    return await asyncio.to_thread(node.until, condition)

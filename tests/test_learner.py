@@ -1,0 +1,136 @@
+import copy
+import random
+import statistics
+
+import pytest
+import torch
+from trainers import ARCHITECTURES, random_model
+
+from dgrpo.node.grpo.advantages import group_advantages
+from dgrpo.node.policy.learner import Group, Learner
+from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits
+from dgrpo.node.swarm.manifest import GrpoSettings
+
+TEMPERATURE = 0.8
+
+
+def random_batch():
+    draw = random.Random(1)
+
+    def tokens(longest):
+        return tuple(draw.randrange(3, 128) for _ in range(draw.randint(1, longest)))
+
+    rewards = [(1.0, 0.0, 0.0, 0.5), (1.0, 1.0, 1.0, 1.0), (0.0, 1.0, 1.0), (0.2, 0.0, 1.0, 0.0, 0.0)]
+    return [Group(tokens(6), tuple(tokens(9) for _ in group), group) for group in rewards]
+
+
+def plain_logprobs(network, prompt, completion):
+    logits = network(input_ids=torch.tensor([prompt + completion])).logits[0] / TEMPERATURE
+    return torch.stack(
+        [logits[len(prompt) - 1 + at].log_softmax(-1)[token] for at, token in enumerate(completion)]
+    )
+
+
+def plain_loss(network, old, reference, batch, settings):
+    """GRPO as it is written down: one forward pass for each completion, and nothing shared or skipped."""
+    losses, clipped = [], 0
+    for group in batch:
+        mean, spread = statistics.mean(group.rewards), statistics.stdev(group.rewards)
+        for completion, reward in zip(group.completions, group.rewards, strict=True):
+            advantage = (reward - mean) / (spread + 1e-4)
+            new = plain_logprobs(network, group.prompt, completion)
+            ratio = (new - plain_logprobs(old, group.prompt, completion).detach()).exp()
+            bounded = ratio.clamp(1 - settings.clip, 1 + settings.clip)
+            clipped += int((bounded * advantage < ratio * advantage).sum())
+            gap = plain_logprobs(reference, group.prompt, completion).detach() - new
+            surrogate = torch.min(ratio * advantage, bounded * advantage)
+            losses.append((settings.kl * (gap.exp() - gap - 1) - surrogate).mean())
+    return torch.stack(losses).mean(), clipped
+
+
+def record_steps(learner):
+    """Before each optimiser step: a copy of the network, and its gradient."""
+    steps = []
+
+    def record(*_):
+        network = learner.model.network
+        steps.append((copy.deepcopy(network), gradient_of(network)))
+
+    learner.optimiser.register_step_pre_hook(record)
+    return steps
+
+
+def gradient_of(network):
+    return torch.cat([each.grad.flatten() for each in network.parameters()])
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+@pytest.mark.parametrize(
+    "changes", [{}, {"kl": 0.1, "updates": 3, "micro_batch_tokens": 24}], ids=["plain", "kl-clip-split"]
+)
+def test_loss_and_gradients_equal_a_plain_implementation(architecture, changes):
+    model, batch = random_model(architecture), random_batch()
+    settings = GrpoSettings(lr=3e-3, max_grad_norm=0.0, **changes)
+    reference = copy.deepcopy(model.network)
+    learner = Learner(model, settings, TEMPERATURE)
+    # After one round the policy is no longer the reference.
+    learner.update(batch)
+    steps = record_steps(learner)
+    done = learner.update(batch)
+
+    assert len(steps) == done.steps == settings.updates
+    for network, gradient in steps:
+        network.zero_grad()
+        loss, clipped = plain_loss(network, steps[0][0], reference, batch, settings)
+        loss.backward()
+        assert gradient.norm() > 0.01
+        assert (gradient - gradient_of(network)).norm() < 1e-4 * gradient.norm()
+    assert done.loss == pytest.approx(loss.item(), abs=1e-5)
+    assert clipped > 0 or settings.updates == 1
+
+
+@pytest.mark.parametrize("architecture", ["llama", "qwen2", "gpt2", "mixtral"])
+def test_a_groups_prompt_is_computed_once(architecture):
+    model, fed = random_model(architecture), []
+    model.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0]))
+    group = Group((99,) * 10, ((3, 4), (5, 6, 7), (8,)), (1.0, 0.0, 0.0))
+    Learner(model, GrpoSettings(), 1.0).update([group])
+    assert sum(int((tokens == 99).sum()) for tokens in fed) == 10
+
+
+@pytest.mark.parametrize("rewards", [[1.0] * 4, [0.0] * 4, [0.1] * 7, [0.3]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_equal_rewards_give_advantages_of_exactly_zero(rewards, dtype):
+    assert group_advantages(torch.tensor(rewards, dtype=dtype)).tolist() == [0.0] * len(rewards)
+
+
+def test_the_stop_token_is_trained_on_when_it_is_also_the_padding():
+    model = random_model("llama")
+    assert model.network.config.pad_token_id == model.network.config.eos_token_id == 2
+    episodes = [Episode((5,), (7, 2)), Episode((6,), (7, 8, 9))]
+    logits, targets = completion_logits(model, episodes, MicroBatch([[0], [1]]))
+    assert targets.tolist() == [7, 2, 7, 8, 9]
+    assert len(logits) == 5
+
+
+def test_a_gradient_that_is_not_finite_is_left_out_and_counted():
+    learner = Learner(random_model("llama"), GrpoSettings(), 1.0)
+    before = learner.weights_digest(), learner.optimiser_digest()
+    hook = next(learner.model.network.parameters()).register_hook(lambda gradient: gradient * torch.nan)
+    done = learner.update(random_batch())
+    assert (done.steps, done.skipped_steps) == (0, 1)
+    assert (learner.weights_digest(), learner.optimiser_digest()) == before
+
+    hook.remove()
+    assert learner.update(random_batch()).steps == 1
+    assert all(each.isfinite().all() for each in learner.model.network.parameters())
+
+
+def test_a_restored_learner_goes_on_bit_for_bit():
+    first, second = (Learner(random_model("llama"), GrpoSettings(), 1.0) for _ in range(2))
+    first.update(random_batch())
+    second.restore(first.state())
+    for learner in (first, second):
+        learner.update(random_batch())
+    assert first.weights_digest() == second.weights_digest()
+    assert first.optimiser_digest() == second.optimiser_digest()

@@ -1,0 +1,110 @@
+"""Each workaround for hivemind, against real daemons."""
+
+import asyncio
+import logging
+import time
+from contextlib import asynccontextmanager
+
+import pytest
+from hivemind.dht.routing import DHTID
+from hivemind.p2p import PeerID
+from hivemind.utils.serializer import MSGPackSerializer
+from rogue import open_rogue
+
+from dgrpo.node.daemon.waiting import alongside
+from dgrpo.node.errors import Halt
+from dgrpo.node.net.directory import make_record, record_key
+from dgrpo.node.net.libp2p import Unreachable
+
+SWARM = bytes(32)
+ELSEWHERE = ["/ip4/127.0.0.1/tcp/1"]
+
+
+@asynccontextmanager
+async def two_peers(folder):
+    async with open_rogue(folder / "first", SWARM) as first:
+        known = {first.key.peer_id: await first.network.host.addresses()}
+        async with open_rogue(folder / "second", SWARM, known) as second:
+            # That this succeeds also shows that p2pd took our key as its identity.
+            await second.network.directory.connect(first.key.peer_id)
+            yield first, second
+
+
+def test_a_peer_is_found_through_the_dht_even_after_its_address_changed(tmp_path):
+    async def scenario():
+        async with (
+            two_peers(tmp_path) as (first, second),
+            alongside(second.network.directory.keep_published()),
+        ):
+            known = {first.key.peer_id: await first.network.host.addresses(), second.key.peer_id: ELSEWHERE}
+            async with open_rogue(tmp_path / "third", SWARM, known) as third:
+                directory = third.network.directory
+                await directory.connect(first.key.peer_id)
+                async with asyncio.timeout(60):
+                    while directory.known[second.key.peer_id] == ELSEWHERE:
+                        await directory.look_up(second.key.peer_id)
+                await directory.connect(second.key.peer_id)
+                assert directory.known[second.key.peer_id] == await second.network.host.addresses()
+
+    asyncio.run(scenario())
+
+
+def test_the_dht_stores_only_a_peers_own_signed_and_expiring_record(tmp_path):
+    async def scenario():
+        async with two_peers(tmp_path) as (victim, forger):
+
+            async def stored(owner, value, expires, subkey=None):
+                key = DHTID.generate(source=record_key(SWARM, owner.key.peer_id))
+                protocol = forger.network.host._dht.protocol
+                peer = PeerID.from_base58(victim.key.peer_id)
+                return list(await protocol.call_store(peer, [key], [value], expires, [subkey])) == [True]
+
+            def record(expires, addresses=ELSEWHERE):
+                return MSGPackSerializer.dumps(make_record(forger.key, SWARM, addresses, expires))
+
+            soon, decades = time.time() + 60, time.time() + 1e9
+            assert not await stored(victim, record(soon), soon)
+            assert not await stored(forger, record(decades), decades)
+            assert not await stored(forger, record(soon), soon + 60)
+            assert not await stored(forger, record(soon, ["/unix/etc/passwd"]), soon)
+            assert not await stored(forger, record(soon), soon, subkey="wipes the plain value")
+            assert not await stored(forger, b"\xc1 is not msgpack", soon)
+            assert await stored(forger, record(soon), soon)
+
+    asyncio.run(scenario())
+
+
+def test_a_reply_to_a_cancelled_call_does_not_kill_later_calls(tmp_path):
+    async def scenario():
+        async with two_peers(tmp_path) as (first, second):
+            host, peer = second.network.host, PeerID.from_base58(first.key.peer_id)
+            control = host._p2p._client.control
+            ping = asyncio.create_task(host._dht.protocol.call_ping(peer))
+            while not control._pending_calls:  # noqa: ASYNC110
+                await asyncio.sleep(0)
+            # The moment after a cancellation, before the caller has run to clean up, made to last.
+            cancelled = asyncio.Future()
+            cancelled.cancel()
+            control._pending_calls.update(dict.fromkeys(control._pending_calls, cancelled))
+            await ping
+            assert await host._dht.protocol.call_ping(peer) is not None
+
+    asyncio.run(scenario())
+
+
+def test_a_dead_daemon_halts_the_node_and_a_dead_peer_is_named_by_its_address(tmp_path):
+    async def scenario():
+        async with two_peers(tmp_path) as (first, second):
+            (address,) = await first.network.host.addresses()
+            first.network.host._p2p._child.kill()
+            with pytest.raises(Halt, match="p2pd"):
+                await first.network.host.watch()
+            await second.network.host._p2p._client.disconnect(PeerID.from_base58(first.key.peer_id))
+            with pytest.raises(Unreachable, match=address):
+                await second.network.directory.connect(first.key.peer_id)
+
+    asyncio.run(scenario())
+
+
+def test_the_warning_level_keeps_its_name():
+    assert logging.getLevelName(logging.WARNING) == "WARNING"
