@@ -1,0 +1,1 @@
+"""Asks a language model, here or behind an endpoint, whether a completion is sound."""

@@ -1,0 +1,81 @@
+"""Turns a judge's decisions into verdicts: each submission is judged once, and no decision is a no."""
+
+import logging
+import time
+from collections import Counter, OrderedDict
+from collections.abc import Sequence
+from typing import Protocol
+
+import torch
+
+from dgrpo.node.judging.loading import judge_folder, load_judge_model
+from dgrpo.node.judging.local_model import LocalModel
+from dgrpo.node.judging.prompt import Decision, Submission, Undecided
+from dgrpo.node.round.local import LocalJudge
+from dgrpo.node.swarm.manifest import JudgeSettings
+
+log = logging.getLogger(__name__)
+
+CACHE_SIZE = 65_536
+# Seconds before a warning with the same cause is repeated.
+WARNING_INTERVAL = 60.0
+
+
+class Backend(Protocol):
+    def decide(self, submissions: Sequence[Submission]) -> list[Decision]: ...
+
+
+class Review:
+    def __init__(self, backend: Backend, cache_size: int = CACHE_SIZE) -> None:
+        self._backend = backend
+        self._cache_size = cache_size
+        self._cache: OrderedDict[bytes, bool] = OrderedDict()
+        self._quiet_until: dict[str, float] = {}
+
+    def accepts(self, submissions: Sequence[Submission]) -> list[bool]:
+        return [decision is True for decision in self.decide(submissions)]
+
+    def decide(self, submissions: Sequence[Submission]) -> list[Decision]:
+        """Unlike `accepts`, it tells a rejection from a failure to decide."""
+        digests = {submission: submission.digest for submission in dict.fromkeys(submissions)}
+        decisions: dict[Submission, Decision] = {
+            submission: self._cache[digest] for submission, digest in digests.items() if digest in self._cache
+        }
+        if new := [submission for submission in digests if submission not in decisions]:
+            decisions.update(zip(new, self._backend.decide(new), strict=True))
+        for submission, decision in decisions.items():
+            if isinstance(decision, bool):
+                self._remember(digests[submission], decision)
+        in_order = [decisions[submission] for submission in submissions]
+        self._warn(in_order)
+        return in_order
+
+    def _remember(self, digest: bytes, accepted: bool) -> None:
+        self._cache[digest] = accepted
+        self._cache.move_to_end(digest)
+        if len(self._cache) > self._cache_size:
+            self._cache.popitem(last=False)
+
+    def _warn(self, decisions: Sequence[Decision]) -> None:
+        undecided = [decision for decision in decisions if isinstance(decision, Undecided)]
+        details = {decision.why: decision.detail for decision in undecided}
+        now = time.monotonic()
+        for why, count in Counter(decision.why for decision in undecided).items():
+            if now >= self._quiet_until.get(why, now):
+                self._quiet_until[why] = now + WARNING_INTERVAL
+                cause = f"{why}: {details[why]}" if details[why] else why
+                log.warning(
+                    "the judge gave no decision on %d of %d completions, so they count as rejected: %s",
+                    count,
+                    len(decisions),
+                    cause,
+                )
+
+
+def build_review(settings: JudgeSettings, local: LocalJudge, device: torch.device) -> Review:
+    if local.url is not None:
+        from dgrpo.node.judging.endpoint import Endpoint
+
+        return Review(Endpoint(settings, local))
+    model = load_judge_model(judge_folder(settings.model, local.model), device)
+    return Review(LocalModel(model, settings, local.batch))
