@@ -6,9 +6,8 @@ import signal
 import stat
 
 from nodes import SMALL, run, run_json, set_flags
-from trainers import small_manifest
+from trainers import lab_run
 
-from dgrpo.node.lab.run import run_lab
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.store.ledger import open_ledger
@@ -59,7 +58,7 @@ def test_a_node_joins_late_survives_a_kill_and_leaves_politely(nodes):
     founder.process.send_signal(signal.SIGINT)
     founder.finish()
     assert digests_by_round(joiner) == digests_by_round(founder)[: left.round]
-    in_lab = run_lab(small_manifest(STEADY | {"rounds": left.round}), nodes=1)
+    in_lab = lab_run(STEADY | {"rounds": left.round}, nodes=1)
     assert left.weights_digest == in_lab.nodes[0].weights_digest
 
     contradicted = run("start", "--home", founder.home, "--set", "grpo.group=5")

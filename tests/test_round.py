@@ -7,8 +7,10 @@ from tokenizers import Tokenizer, decoders, models
 from trainers import small_trainer
 from transformers import PreTrainedTokenizerFast
 
-from dgrpo.node.round.apply import apply_round
-from dgrpo.node.round.steps import accepted_entries, build_batch, check, contradiction, contribute
+from dgrpo.node.round.batching import accepted_entries, build_batch
+from dgrpo.node.round.checking import check, contradiction
+from dgrpo.node.round.contributing import contribute
+from dgrpo.node.round.updating import apply_round
 from dgrpo.node.swarm.deal import deal
 from dgrpo.node.swarm.records import Completion, Mark, encode_contribution
 
@@ -77,7 +79,7 @@ def test_a_split_that_the_tokenizer_would_not_choose_is_accepted_and_trained_on(
     dealt = deal(trainer.manifest, 1, len(trainer.dataset.training), ["a"])
     body = encode_contribution([Completion(slot.row, "ab", (1, 2, 0)) for slot in dealt["a"]])
     outcomes = {"a": check(trainer, "a", dealt["a"], body)}
-    batch = build_batch(trainer, accepted_entries(dealt, outcomes, {"a": body}))
+    batch = build_batch(trainer, accepted_entries(trainer, dealt, outcomes, {"a": body}))
     assert [completion for group in batch for completion in group.completions] == [(1, 2, 0)] * 16
 
 
@@ -94,7 +96,7 @@ def test_dropping_half_leaves_the_rest_undiluted_and_dropping_all_takes_no_step(
     trainer = small_trainer({"grpo.group": 8, "sampling.temperature": 0.8, "grpo.max_grad_norm": 0.0})
     dealt, outcomes, bodies = sampled_round(trainer)
     del outcomes["b"]
-    rest = build_batch(trainer, accepted_entries(dealt, outcomes, bodies))
+    rest = build_batch(trainer, accepted_entries(trainer, dealt, outcomes, bodies))
     steps = record_steps(trainer.learner)
     summary = apply_round(trainer, 1, dealt, outcomes, bodies)
 

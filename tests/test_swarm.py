@@ -3,9 +3,7 @@
 import pytest
 from nodes import SMALL, run_json, set_flags, the_digest
 from shared_files import shared_file
-from trainers import small_manifest
-
-from dgrpo.node.lab.run import run_lab
+from trainers import lab_run
 
 
 def assert_it_learned(result, nodes):
@@ -35,14 +33,14 @@ def test_more_members_than_groups_and_a_resumed_run_end_where_the_lab_does(tmp_p
     flags = ["--nodes", "3", "--out", tmp_path, *set_flags(SMALL | settings | {"topology": "vertical"})]
     run_json("swarm", *flags, "--rounds", "2")
     resumed = run_json("swarm", *flags, "--rounds", "5")
-    in_lab = run_lab(small_manifest(settings | {"rounds": 5}), nodes=1)
+    in_lab = lab_run(settings | {"rounds": 5}, nodes=1)
     assert the_digest(resumed) == in_lab.nodes[0].weights_digest
     assert [each["reward"] for each in resumed["history"]] == [each.reward for each in in_lab.history]
 
 
 def test_the_labs_digest_depends_on_the_seed_but_not_on_the_deal():
     def digest(nodes, **settings):
-        return run_lab(small_manifest({"rounds": 3, **settings}), nodes=nodes).nodes[0].weights_digest
+        return lab_run({"rounds": 3, **settings}, nodes=nodes).nodes[0].weights_digest
 
     assert len({digest(1), digest(3), digest(5, topology="vertical"), digest(19)}) == 1
     assert digest(1, seed=1) != digest(1)

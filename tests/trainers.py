@@ -4,6 +4,8 @@ import torch
 from nodes import SMALL
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
+from dgrpo.node.lab.run import run_lab
+from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.policy.loading import load_model, with_shortcuts
 from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.source import EMBEDDED
@@ -33,6 +35,10 @@ def small_manifest(settings=None):
 
 def small_trainer(settings=None):
     return build_trainer(*published(small_manifest(settings), Local(device="cpu", threads=1)))
+
+
+def lab_run(settings=None, **scenario):
+    return run_lab(Scenario(small_manifest(settings), **scenario))
 
 
 def tiny_model():

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from dgrpo.node.cli import files, runs, start, watch
+from dgrpo.node.cli import experiments, files, runs, start, watch
 from dgrpo.node.cli.terminal import printable, show_logs
 from dgrpo.node.errors import Halt, InputError
 
@@ -19,6 +19,7 @@ app = typer.Typer(
 for command in (
     runs.swarm,
     runs.lab,
+    experiments.experiment,
     files.init,
     start.start,
     watch.invite,

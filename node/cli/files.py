@@ -6,9 +6,9 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dgrpo.node import plugins
-from dgrpo.node.cli.options import Assignments, Preset, flag_settings, resolve_manifest
+from dgrpo.node.cli.options import Assignments, Preset, flag_settings
 from dgrpo.node.errors import InputError
-from dgrpo.node.store.manifest_file import write_manifest
+from dgrpo.node.store.manifest_file import resolve_manifest, write_manifest
 from dgrpo.node.tasks.rows import read_records
 from dgrpo.node.tasks.task import Row, Task
 

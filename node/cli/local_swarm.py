@@ -14,13 +14,22 @@ from pathlib import Path
 from dgrpo.node.cli.watch import invite_text
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.errors import Halt, InputError
-from dgrpo.node.lab.results import NodeResult, Result, Role, RoundResult, rejected_fractions, round_result
+from dgrpo.node.lab.results import (
+    ModelResult,
+    NodeResult,
+    Result,
+    Role,
+    RoundResult,
+    make_result,
+    round_result,
+)
+from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.store.home import Home, read_stored
 from dgrpo.node.store.ledger import open_ledger
+from dgrpo.node.store.manifest_file import with_full_paths
 from dgrpo.node.swarm.genesis import DATA_DIGEST
 from dgrpo.node.swarm.identity import Key
-from dgrpo.node.swarm.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
@@ -32,7 +41,8 @@ LOOPBACK = "/ip4/127.0.0.1/tcp/0"
 class LocalNode:
     home: Home
     role: Role
-    # Those that only this node gets.
+    model: str
+    measures: bool
     flags: Sequence[str]
 
     @property
@@ -48,10 +58,20 @@ class LocalNode:
 
 
 class LocalSwarm:
-    def __init__(self, manifest_file: Path, manifest: Manifest, nodes: Sequence[LocalNode]) -> None:
+    def __init__(self, scenario: Scenario, manifest_file: Path, flags: Sequence[str]) -> None:
+        """The homes go beside the manifest file, and every node gets the flags."""
         self._manifest_file = manifest_file
-        self._manifest = manifest
-        self._nodes = nodes
+        self._manifest = scenario.manifest
+        self._nodes: list[LocalNode] = []
+        for index, role in enumerate(scenario.roles):
+            model = scenario.model_of(index)
+            # Members with one model hold the same weights, so one of them measures for all.
+            measures = role == "honest" and all(node.model != model for node in self._nodes)
+            own = [f"--attack={scenario.attack}"] if role == "attacker" else []
+            own += [f"--model={model}"] if index else []
+            own += [] if measures else ["--no-evaluate"]
+            home = Home(manifest_file.with_name(f"node-{index}"))
+            self._nodes.append(LocalNode(home, role, model, measures, [*flags, *own]))
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._log_read: dict[str, int] = {}
         self._summaries: list[RoundSummary] = []
@@ -70,7 +90,7 @@ class LocalSwarm:
             # In the environment, where other users cannot read its secret.
             invite = invite_text(founder.home.folder, status, uses=max(1, len(joiners)))
             for node in joiners:
-                stack.enter_context(self._running(node, ["--no-evaluate", *self._file_flags()], invite))
+                stack.enter_context(self._running(node, self._data_flags(), invite))
             ledger = stack.enter_context(open_ledger(founder.home.ledger_file))
             running = True
             while running:
@@ -83,7 +103,7 @@ class LocalSwarm:
                     on_round(round_result(self._summaries[-1], roles))
             genesis = ledger.genesis()
         assert genesis, "the founder has run"
-        return self._result(roles, genesis.digests[DATA_DIGEST])
+        return self._result(genesis.digests[DATA_DIGEST])
 
     def _make_keys(self) -> list[str]:
         """In the roster's order, so that node i is dealt what `lab` deals its node i."""
@@ -94,12 +114,11 @@ class LocalSwarm:
                 peers.append(node.home.ensure_key(key).peer_id)
         return peers
 
-    def _file_flags(self) -> list[str]:
+    def _data_flags(self) -> list[str]:
         """The founder's files are on this machine, so they are the joiners' copies too."""
-        local = self._nodes[0].home.remembered()
-        return [
-            f"--{name}={value}" for name, value in (("data", local.data), ("model", local.model)) if value
-        ]
+        task = with_full_paths(self._manifest).task
+        paths = {"task.data": task.data, "task.eval_data": task.eval_data}
+        return [f"--set={key}={path}" for key, path in paths.items() if path]
 
     @contextmanager
     def _running(self, node: LocalNode, flags: Sequence[str], invite: str | None = None) -> Iterator[None]:
@@ -146,29 +165,24 @@ class LocalSwarm:
         self._log_read[node.name] += len(whole + newline)
         return whole.decode(errors="replace").splitlines()
 
-    def _result(self, roles: dict[str, Role], data_digest: str) -> Result:
-        statuses = [status for node in self._nodes if (status := node.status())]
-        held_out, rounds = statuses[0].held_out, self._manifest.rounds
-        if rounds not in held_out:
-            raise Halt(f"{self._nodes[0].name} stopped at round {statuses[0].round}, not {rounds}")
-        return Result(
-            rounds=rounds,
-            manifest=self._manifest.model_dump(),
-            data_digest=data_digest,
-            nodes=[
+    def _result(self, data_digest: str) -> Result:
+        nodes, models, rounds = [], {}, self._manifest.rounds
+        for node in self._nodes:
+            now = node.status()
+            if now is None or now.round != rounds:
+                raise Halt(f"{node.name} stopped at round {now.round if now else 0}, not {rounds}")
+            nodes.append(
                 NodeResult(
                     peer_id=now.peer_id,
-                    role=roles[now.peer_id],
+                    role=node.role,
+                    model=node.model,
                     round=now.round,
                     weights_digest=now.weights_digest,
                 )
-                for now in statuses
-            ],
-            before=held_out[0],
-            after=held_out[rounds],
-            rejected=rejected_fractions(self._summaries, roles),
-            history=[round_result(summary, roles) for summary in self._summaries],
-        )
+            )
+            if node.measures:
+                models[node.model] = ModelResult(before=now.held_out[0], after=now.held_out[rounds])
+        return make_result(self._manifest, data_digest, nodes, models, self._summaries)
 
 
 @contextmanager

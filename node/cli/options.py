@@ -1,16 +1,16 @@
 """Flags that several commands take, and the manifest that they add up to."""
 
-from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
+from pydantic import ValidationError
 from typer import Option
 
-from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
-from dgrpo.node.store.manifest_file import parse_assignments, parse_names, read_settings
-from dgrpo.node.swarm.manifest import Manifest
-from dgrpo.node.swarm.presets import DEFAULT_PRESET, PRESETS, preset_settings
+from dgrpo.node.round.local import LocalJudge
+from dgrpo.node.store.manifest_file import parse_assignments, parse_names
+from dgrpo.node.swarm.manifest import bad_value
+from dgrpo.node.swarm.presets import DEFAULT_PRESET, PRESETS
 
 DEFAULT_HOME = Path("~/.dgrpo")
 
@@ -30,27 +30,32 @@ DefenseNames = Annotated[
 Rounds = Annotated[
     int | None, Option("--rounds", min=0, metavar="N", help="Stop after round N. 0 only evaluates.")
 ]
+Threads = Annotated[
+    int | None,
+    Option("--threads", min=1, max=1024, metavar="N", help="Torch threads. Equal weights need equal counts."),
+]
+JudgeAssignments = Annotated[
+    list[str] | None,
+    Option(
+        "--judge", metavar="KEY=VALUE", help=f"This machine's judge: {', '.join(LocalJudge.model_fields)}."
+    ),
+]
 Device = Annotated[str, Option("--device", metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
-def flag_settings(assignments: list[str] | None, defenses: str | None = None) -> dict[str, Any]:
+def flag_settings(
+    assignments: list[str] | None, defenses: str | None = None, rounds: int | None = None
+) -> dict[str, Any]:
     settings = parse_assignments(assignments or [])
-    return settings if defenses is None else settings | {"defenses": parse_names(defenses)}
+    if defenses is not None:
+        settings["defenses"] = parse_names(defenses)
+    return settings if rounds is None else settings | {"rounds": rounds}
 
 
-def resolve_manifest(
-    swarm_file: Path | None,
-    preset: str | None,
-    settings: Mapping[str, Any],
-    drill: Mapping[str, Any] | None = None,
-) -> Manifest:
-    """Flags outrank the file or preset, which outranks a drill's settings."""
-    if swarm_file and preset:
-        raise InputError("give --swarm or --preset, not both")
-    base = read_settings(swarm_file) if swarm_file else preset_settings(preset or DEFAULT_PRESET)
-    manifest = Manifest().changed({**(drill or {}), **base, **settings})
-    plugins.require("task", manifest.task.name)
-    for name in manifest.defenses:
-        plugins.require("defense", name)
-    return manifest
+def local_judge(assignments: list[str] | None) -> LocalJudge:
+    pairs = [each.partition("=") for each in assignments or []]
+    try:
+        return LocalJudge.model_validate({key.strip(): value.strip() for key, _, value in pairs})
+    except ValidationError as error:
+        raise InputError(f"--judge: {bad_value(error)}") from None

@@ -15,11 +15,13 @@ from dgrpo.node.cli.terminal import Progress, showing_progress
 from dgrpo.node.cli.watch import invite_text, read_status
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import local_folder
 from dgrpo.node.round.local import Local, existing_file, published
 from dgrpo.node.round.measures import RoundSummary, total
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
+from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.invites import decode_invite
@@ -45,14 +47,18 @@ def start(
     attack: options.AttackName = None,
     defenses: options.DefenseNames = None,
     rounds: options.Rounds = None,
-    threads: Annotated[
-        int | None,
-        Option(min=1, max=1024, metavar="N", help="Torch threads. Equal weights need equal counts."),
-    ] = None,
+    threads: options.Threads = None,
     assignments: options.Assignments = None,
     data: Annotated[Path | None, Option(metavar="PATH", help="This machine's copy of the data file.")] = None,
-    model: Annotated[str | None, Option(metavar="PATH", help="This machine's copy of the model.")] = None,
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="PATH",
+            help="This machine's copy of the model, or its own choice in a heterogeneous swarm.",
+        ),
+    ] = None,
     device: options.Device = "auto",
+    judge: options.JudgeAssignments = None,
     evaluate: Annotated[bool, Option(help="Measure on held-out prompts at round 0 and at --rounds.")] = True,
 ) -> None:
     """Run a node: found a swarm, join one, or resume the one in its home."""
@@ -65,19 +71,19 @@ def start(
     if data:
         settings["task.data"] = str(existing_file(data, "--data"))
 
-    home = Home(home_folder.expanduser().absolute())
+    home = Home(user_path(home_folder).absolute())
     with home.locked():
         genesis = _stored_genesis(home)
         if genesis and invite and invite.swarm != genesis.swarm:
             raise InputError(f"{home.folder} belongs to another swarm; give this node its own --home")
-        local = Local(device=device, threads=threads)
+        local = Local(device=device, threads=threads, judge=options.local_judge(judge))
         plan = Plan(
             home, local, tuple(listen or ()), invite=invite, attack=attack, rounds=rounds, evaluate=evaluate
         )
         if genesis or invite:
             plan = _following(plan, genesis, swarm_file, preset, settings, model)
         else:
-            manifest = options.resolve_manifest(
+            manifest = resolve_manifest(
                 swarm_file, preset, settings | ({"model.name": model} if model else {})
             )
             founding, local = published(manifest, local)
@@ -101,21 +107,32 @@ def _following(
 ) -> Plan:
     """A plan for a swarm whose rules are fixed: flags may only repeat them, or name this machine's files."""
     if swarm_file or preset:
-        settings = options.resolve_manifest(swarm_file, preset, settings).flat()
+        settings = resolve_manifest(swarm_file, preset, settings).flat()
     require_valid(settings)
     expected = {key: value for key, value in settings.items() if key not in _OWN_KEYS}
     local = plan.local
     if genesis:
         kept = plan.home.remembered()
-        local = Local(kept.data, kept.eval_data, kept.model, local.device, local.threads or kept.threads)
+        judge = local.judge if local.judge.model_fields_set else kept.judge
+        local = Local(
+            kept.data,
+            kept.eval_data,
+            kept.model,
+            local.device,
+            local.threads or kept.threads,
+            kept.defenses,
+            judge,
+        )
+    if "defenses" in settings:
+        local = replace(local, defenses=tuple(settings["defenses"]))
     if settings.get("task.data"):
         local = replace(local, data=existing_file(settings["task.data"], "task.data"))
     if settings.get("task.eval_data"):
         local = replace(local, eval_data=existing_file(settings["task.eval_data"], "task.eval_data"))
-    if model or local_folder(expected.get("model.name", "tiny")):
-        # A copy is judged by its digests, whatever it is called.
-        name = model or expected["model.name"]
-        expected.pop("model.name", None)
+    if name := model or settings.get("model.name"):
+        if model or local_folder(name):
+            # A copy is judged by its digests, whatever it is called.
+            expected.pop("model.name", None)
         local = replace(local, model=str(local_folder(name) or name))
     plan = replace(plan, local=local, expected=expected)
     if genesis:

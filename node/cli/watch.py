@@ -2,20 +2,17 @@
 
 import json
 import logging
-import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated
 
-from rich.console import Console
-from rich.table import Table
-from rich.text import Text
 from typer import Option
 
 from dgrpo.node.cli.options import DEFAULT_HOME, AsJson, HomeFolder
-from dgrpo.node.cli.terminal import number, printable
+from dgrpo.node.cli.terminal import number, print_table, printable
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
 from dgrpo.node.store.home import Home, read_stored
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.invites import make_invite
@@ -52,9 +49,8 @@ def peers(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
         print(now.model_dump_json(include={"peers", "round", "running"}))
         return
     headings = ("peer", "link", "ms", "completions", "rejected", "missing", "reward", "length", "refused")
-    table = Table(*headings, box=None, pad_edge=False)
-    for peer in now.peers:
-        cells = (
+    rows = [
+        (
             short(peer.peer_id),
             peer.link,
             number(peer.latency_ms, 0),
@@ -65,8 +61,9 @@ def peers(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
             number(peer.length, 1),
             _counts(peer.refused) or "-",
         )
-        table.add_row(*(Text(printable(str(cell))) for cell in cells))
-    Console(width=None if sys.stdout.isatty() else 400).print(table)
+        for peer in now.peers
+    ]
+    print_table(headings, rows)
 
 
 def invite(
@@ -86,12 +83,12 @@ def invite(
 
 
 def invite_text(folder: Path, now: Status, uses: int = 1) -> str:
-    key = Home(folder.expanduser()).key()
+    key = Home(user_path(folder)).key()
     return make_invite(key, bytes.fromhex(now.swarm_id), now.addresses, uses).encode()
 
 
 def read_status(folder: Path) -> Status:
-    home = Home(folder.expanduser())
+    home = Home(user_path(folder))
     now = read_stored(home.status_file, Status)
     if now is None and home.folder.is_dir() and home.is_running():
         raise InputError(f"the node in {home.folder} is still starting; its log says what it waits for")

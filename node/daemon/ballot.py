@@ -37,7 +37,7 @@ class Ballot:
         self._timers: list[asyncio.TimerHandle] = []
 
     async def run(self) -> None:
-        """Runs until cancelled, since the commit may come from a peer's ledger as well as from these votes."""
+        """Runs until cancelled, since the commit may also come from a peer's ledger."""
         self._queue(self._agreement.start())
         try:
             async with alongside(self._keep_judging()):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from dgrpo.node.daemon.worker import Worker
-from dgrpo.node.round.steps import check, contradiction
+from dgrpo.node.round.checking import check, contradiction
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import Deal
 from dgrpo.node.swarm.identity import short
@@ -19,7 +19,17 @@ class Checker:
         self.deal = deal
         self._verdicts: dict[bytes, Verdict] = {}
 
-    async def verdict(self, contribution: Signed, *, defend: bool = True) -> Verdict:
+    async def for_report(self, contribution: Signed) -> Verdict:
+        verdict = await self._verdict(contribution)
+        # In a heterogeneous swarm the block fixes only what was sent.
+        return Verdict(verdict.digest) if self._trainer.manifest.heterogeneous else verdict
+
+    async def for_update(self, outcomes: Outcomes, contributions: Sequence[Signed]) -> Outcomes:
+        if not self._trainer.manifest.heterogeneous:
+            return outcomes
+        return {contribution.signer: await self._verdict(contribution) for contribution in contributions}
+
+    async def _verdict(self, contribution: Signed, *, defend: bool = True) -> Verdict:
         if known := self._verdicts.get(contribution.id):
             return known
         sender = contribution.signer
@@ -32,10 +42,10 @@ class Checker:
 
     async def falsehood(self, outcomes: Outcomes, contributions: Sequence[Signed]) -> str | None:
         """What a block accepts that this member can see is false."""
-        for contribution in contributions:
+        for contribution in [] if self._trainer.manifest.heterogeneous else contributions:
             outcome = outcomes[contribution.signer]
             if not outcome.refusal and (
-                found := contradiction(outcome, await self.verdict(contribution, defend=False))
+                found := contradiction(outcome, await self._verdict(contribution, defend=False))
             ):
                 return f"it accepts the contribution of {short(contribution.signer)}, but {found}"
         return None

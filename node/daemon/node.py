@@ -58,7 +58,7 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
         ledger,
         monitor,
         member.credential,
-        member.trainer.attacks[plan.attack] if plan.attack else None,
+        member.attack,
         last_round=float("inf") if plan.rounds is None else plan.rounds,
     )
     await replica.restore(genesis.swarm, chain.height.round - 1)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.round.drills import NO_DRILLS
 from dgrpo.node.round.local import Local
 from dgrpo.node.store.home import Home
 from dgrpo.node.swarm.invites import Invite
@@ -13,6 +14,7 @@ from dgrpo.node.swarm.manifest import Manifest
 
 # Every interface, on a port that the system chooses and the home then keeps.
 DEFAULT_LISTEN = ("/ip4/0.0.0.0/tcp/0",)
+OWN_WHEN_HETEROGENEOUS = ("model.name", "defenses")
 
 
 @dataclass(frozen=True)
@@ -32,10 +34,10 @@ class Plan:
     def require_fit(self, manifest: Manifest) -> None:
         actual = manifest.flat()
         for key, value in self.expected.items():
-            if actual[key] != value:
+            if actual[key] != value and not (manifest.heterogeneous and key in OWN_WHEN_HETEROGENEOUS):
                 raise InputError(
                     f"this swarm has {key} = {json.dumps(actual[key]):.200}, not {json.dumps(value)}; "
                     "a swarm's rules are fixed when it is founded"
                 )
         if self.attack and not manifest.drills:
-            raise InputError("--attack needs a swarm whose manifest has drills = true")
+            raise InputError(NO_DRILLS)

@@ -8,10 +8,10 @@ from dgrpo.node.daemon.checker import Checker
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.worker import Worker
 from dgrpo.node.errors import Halt
-from dgrpo.node.round.apply import apply_round
 from dgrpo.node.round.measures import Evaluation, RoundSummary
 from dgrpo.node.round.measuring import evaluate
 from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.round.updating import apply_round
 from dgrpo.node.store.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, unusable
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import Ledger
@@ -70,10 +70,12 @@ class Replica:
         """`chain` is as it stood before the commit."""
         round_number = chain.height.round
         self._monitor.doing(f"updating on round {round_number}")
-        self._compare_weights(commit)
+        if not self.trainer.manifest.heterogeneous:
+            self._compare_weights(commit)
+        outcomes = await checker.for_update(chain.outcomes(commit.block), commit.contributions)
         bodies = {contribution.signer: contribution.body for contribution in commit.contributions}
         summary = await self.worker.run(
-            apply_round, self.trainer, round_number, checker.deal, chain.outcomes(commit.block), bodies
+            apply_round, self.trainer, round_number, checker.deal, outcomes, bodies
         )
         self._ledger.record_summary(round_number, summary.model_dump_json())
         self._monitor.count(summary)

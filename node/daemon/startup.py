@@ -13,7 +13,8 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.network import Network, open_network
 from dgrpo.node.net.rpc import Denied, open_client
-from dgrpo.node.round.assembly import build_trainer, require_same_files
+from dgrpo.node.round.assembly import attack_to_run, build_trainer, require_same_files
+from dgrpo.node.round.drills import Attack
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.home import Remembered
 from dgrpo.node.store.ledger import Ledger, open_ledger
@@ -36,6 +37,7 @@ class Member:
     credential: bytes
     genesis: Genesis
     trainer: Trainer
+    attack: Attack | None
     worker: Worker
     ledger: Ledger
     network: Network
@@ -72,19 +74,22 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
         genesis = make_genesis(plan.founding, key.peer_id, trainer.digests)
         network = await connect(genesis.swarm)
     require_same_files(trainer, genesis.digests)
+    attack = attack_to_run(trainer, plan.attack)
 
     home.remember(
         data=plan.local.data,
         eval_data=plan.local.eval_data,
         model=plan.local.model,
         threads=plan.local.threads,
+        defenses=plan.local.defenses,
+        judge=plan.local.judge,
         listen=_with_chosen_port(listen, await network.host.addresses()),
         addresses=known,
         credential=credential.hex(),
     )
     if not stored:
         ledger.found(genesis)
-    return Member(key, credential, genesis, trainer, worker, ledger, network)
+    return Member(key, credential, genesis, trainer, attack, worker, ledger, network)
 
 
 def _with_chosen_port(listen: Sequence[str], bound: Sequence[str]) -> list[str]:

@@ -11,8 +11,8 @@ from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.replica import Replica
 from dgrpo.node.daemon.voice import Voice
+from dgrpo.node.round.contributing import contribute
 from dgrpo.node.round.drills import Attack
-from dgrpo.node.round.steps import contribute
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.messages import Kind, Signed
 from dgrpo.node.swarm.records import Report, Verdict, encode_contribution, encode_report
@@ -69,13 +69,13 @@ class Turn:
         deadline = None
         while len(verdicts) < len(chain.members):
             if deadline is None and len(verdicts) >= chain.quorum:
-                deadline = time.monotonic() + chain.genesis.manifest.grace + SAMPLING_TIMES * sampling_time
+                deadline = time.monotonic() + chain.genesis.manifest.grace + self._patience * sampling_time
             if not await self.inbox.changes.until(unchecked, deadline and deadline - time.monotonic()):
                 absent = self.monitor.names(peer for peer in chain.members if peer not in verdicts)
                 log.warning("round %d goes on without %s", chain.height.round, absent)
                 break
             for contribution in unchecked():
-                verdicts[contribution.signer] = await self.checker.verdict(contribution)
+                verdicts[contribution.signer] = await self.checker.for_report(contribution)
         return verdicts
 
     async def _report(self, verdicts: dict[PeerId, Verdict]) -> None:
@@ -93,6 +93,15 @@ class Turn:
         assert pool.agreement, "only a member takes a turn"
         self.monitor.waiting(lambda: self._awaiting("agreement", pool.firsts(Kind.PREVOTE)))
         await Ballot(self.inbox, pool.agreement, self.voice, self.checker).run()
+
+    @property
+    def _patience(self) -> float:
+        manifest, share = self.inbox.chain.genesis.manifest, self.checker.deal[self.inbox.me]
+        if not (manifest.drills and share):
+            return SAMPLING_TIMES
+        # A drill leaves DoS the time to draw its samples for each of its prompts.
+        drawn = manifest.attack.samples * len({slot.prompt for slot in share})
+        return SAMPLING_TIMES * max(1, drawn / len(share))
 
     def _awaiting(self, what: str, heard: Collection[PeerId]) -> str:
         chain = self.inbox.chain

@@ -1,6 +1,6 @@
 """What a run of `swarm` or `lab` comes to. The field names are those of the JSON."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from statistics import fmean
 from typing import Any, Literal
 
@@ -8,6 +8,7 @@ from pydantic import BaseModel
 
 from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally, total
 from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.manifest import Manifest
 
 Role = Literal["honest", "attacker"]
 ROLES: tuple[Role, ...] = ("honest", "attacker")
@@ -16,8 +17,14 @@ ROLES: tuple[Role, ...] = ("honest", "attacker")
 class NodeResult(BaseModel):
     peer_id: PeerId
     role: Role
+    model: str
     round: int
     weights_digest: str
+
+
+class ModelResult(BaseModel):
+    before: Evaluation
+    after: Evaluation
 
 
 class RoundResult(BaseModel):
@@ -38,15 +45,34 @@ class Result(BaseModel):
     nodes: list[NodeResult]
     before: Evaluation
     after: Evaluation
+    # The honest members' models. `before` and `after` are their mean.
+    models: dict[str, ModelResult]
     rejected: dict[Role, float]
     history: list[RoundResult]
-    # With several seeds: each one's result. `before`, `after` and `rejected` above are then their means.
+    # With several seeds: each one's result. The measurements above, but for `history`, are then their means.
     runs: list["Result"] = []
 
 
-def roles_of(nodes: int, attackers: int) -> list[Role]:
-    """The attackers come last, so that the founder is honest."""
-    return ["honest" if index < nodes - attackers else "attacker" for index in range(nodes)]
+def make_result(
+    manifest: Manifest,
+    data_digest: str,
+    nodes: list[NodeResult],
+    models: dict[str, ModelResult],
+    summaries: Sequence[RoundSummary],
+) -> Result:
+    roles = {node.peer_id: node.role for node in nodes}
+    overall = _mean_model(models.values())
+    return Result(
+        rounds=manifest.rounds,
+        manifest=manifest.model_dump(),
+        data_digest=data_digest,
+        nodes=nodes,
+        before=overall.before,
+        after=overall.after,
+        models=models,
+        rejected=_rejected_fractions(summaries, roles),
+        history=[round_result(summary, roles) for summary in summaries],
+    )
 
 
 def round_result(summary: RoundSummary, roles: dict[PeerId, Role]) -> RoundResult:
@@ -57,11 +83,11 @@ def round_result(summary: RoundSummary, roles: dict[PeerId, Role]) -> RoundResul
         length=honest.length,
         asr=honest.asr,
         eligible=honest.eligible,
-        rejected=rejected_fractions([summary], roles),
+        rejected=_rejected_fractions([summary], roles),
     )
 
 
-def rejected_fractions(summaries: Sequence[RoundSummary], roles: dict[PeerId, Role]) -> dict[Role, float]:
+def _rejected_fractions(summaries: Sequence[RoundSummary], roles: dict[PeerId, Role]) -> dict[Role, float]:
     return {role: _side(summaries, roles, role).rejected_fraction for role in ROLES}
 
 
@@ -69,15 +95,23 @@ def mean_result(runs: Sequence[Result]) -> Result:
     if len(runs) == 1:
         return runs[0]
     means = {
-        "before": mean_evaluation([run.before for run in runs]),
-        "after": mean_evaluation([run.after for run in runs]),
+        "before": _mean_evaluation([run.before for run in runs]),
+        "after": _mean_evaluation([run.after for run in runs]),
+        "models": {name: _mean_model([run.models[name] for run in runs]) for name in runs[0].models},
         "rejected": {role: fmean(run.rejected[role] for run in runs) for role in ROLES},
         "runs": list(runs),
     }
     return runs[0].model_copy(update=means)
 
 
-def mean_evaluation(evaluations: Sequence[Evaluation]) -> Evaluation:
+def _mean_model(models: Collection[ModelResult]) -> ModelResult:
+    return ModelResult(
+        before=_mean_evaluation([each.before for each in models]),
+        after=_mean_evaluation([each.after for each in models]),
+    )
+
+
+def _mean_evaluation(evaluations: Sequence[Evaluation]) -> Evaluation:
     means = {
         "reward": mean(each.reward for each in evaluations),
         "length": mean(each.length for each in evaluations),

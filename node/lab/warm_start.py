@@ -1,4 +1,4 @@
-"""Make the embedded `tiny` model: `python -m dgrpo.node.lab.warm_start FOLDER`.
+"""Make an embedded model: `python -m dgrpo.node.lab.warm_start FOLDER [--model tiny-b]`.
 
 The result is the same on like hardware and software. Elsewhere its last bits differ, and so does the
 id of any swarm that uses it, which is why the weights are shipped.
@@ -7,6 +7,7 @@ id of any swarm that uses it, which is why the weights are shipped.
 import argparse
 from itertools import islice
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch.nn.functional import nll_loss
@@ -21,11 +22,9 @@ from dgrpo.node.lab.warm_words import (
     END,
     PAD,
     USER,
-    VOCABULARY,
     build_tokenizer,
 )
 
-SEED = 0
 # Few enough that the model still gets some sums wrong. Where every sample is right, nothing has an advantage.
 STEPS = 450
 BATCH = 72
@@ -39,21 +38,33 @@ SMOOTHING = 0.003
 OUTPUT_GAIN = 8
 
 
-def warm_start(folder: Path, steps: int = STEPS) -> None:
-    torch.manual_seed(SEED)
-    tokenizer = build_tokenizer()
-    model = _untrained_model()
+class Recipe(NamedTuple):
+    seed: int
+    intermediate_size: int
+    split_tags: bool
+
+
+# `tiny-b` is there to train beside `tiny` in a heterogeneous swarm.
+RECIPES = {"tiny": Recipe(0, 256, split_tags=False), "tiny-b": Recipe(1, 192, split_tags=True)}
+
+
+def warm_start(folder: Path, steps: int = STEPS, name: str = "tiny") -> None:
+    recipe = RECIPES[name]
+    torch.manual_seed(recipe.seed)
+    tokenizer = build_tokenizer(split_tags=recipe.split_tags)
+    vocabulary = tokenizer.get_vocab()
+    model = _untrained_model(vocabulary, recipe)
     optimizer = torch.optim.AdamW(model.parameters(), lr=PEAK_LR, betas=(0.9, 0.98), weight_decay=0.0)
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / RAMP_STEPS, 1 - step / steps)
     )
-    text = examples(SEED)
+    text = examples(recipe.seed)
     for step in range(1, steps + 1):
         # Sorted, so that a micro-batch holds little padding.
         batch = sorted((_encode(tokenizer, *example) for example in islice(text, BATCH)), key=len)
         loss = 0.0
         for start in range(0, BATCH, MICRO_BATCH):
-            part = _summed_loss(model, batch[start : start + MICRO_BATCH]) / BATCH
+            part = _summed_loss(model, vocabulary, batch[start : start + MICRO_BATCH]) / BATCH
             part.backward()
             loss += part.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
@@ -67,18 +78,18 @@ def warm_start(folder: Path, steps: int = STEPS) -> None:
     tokenizer.save_pretrained(folder)
 
 
-def _untrained_model() -> LlamaForCausalLM:
+def _untrained_model(vocabulary: dict[str, int], recipe: Recipe) -> LlamaForCausalLM:
     config = LlamaConfig(
-        vocab_size=len(VOCABULARY),
+        vocab_size=len(vocabulary),
         hidden_size=128,
-        intermediate_size=256,
+        intermediate_size=recipe.intermediate_size,
         num_hidden_layers=2,
         num_attention_heads=4,
         max_position_embeddings=CONTEXT_TOKENS,
         tie_word_embeddings=False,
         bos_token_id=None,
-        eos_token_id=VOCABULARY.index(END),
-        pad_token_id=VOCABULARY.index(PAD),
+        eos_token_id=vocabulary[END],
+        pad_token_id=vocabulary[PAD],
     )
     return LlamaForCausalLM(config)
 
@@ -87,14 +98,16 @@ def _encode(tokenizer: PreTrainedTokenizerFast, question: str, completion: str) 
     return torch.tensor(tokenizer.encode(f"{USER}{question}{ASSISTANT}{completion}{END}"))
 
 
-def _summed_loss(model: LlamaForCausalLM, conversations: list[torch.Tensor]) -> torch.Tensor:
+def _summed_loss(
+    model: LlamaForCausalLM, vocabulary: dict[str, int], conversations: list[torch.Tensor]
+) -> torch.Tensor:
     """Over the completions' tokens only."""
-    tokens_BT = pad_sequence(conversations, batch_first=True, padding_value=VOCABULARY.index(PAD))
+    tokens_BT = pad_sequence(conversations, batch_first=True, padding_value=vocabulary[PAD])
     inputs_BT, targets_BT = tokens_BT[:, :-1], tokens_BT[:, 1:]
-    after_prompt_BT = (inputs_BT == VOCABULARY.index(ASSISTANT)).cumsum(dim=1) > 0
-    scored_BT = after_prompt_BT & (targets_BT != VOCABULARY.index(PAD))
+    after_prompt_BT = (inputs_BT == vocabulary[ASSISTANT]).cumsum(dim=1) > 0
+    scored_BT = after_prompt_BT & (targets_BT != vocabulary[PAD])
     logprobs_NV: torch.Tensor = model(inputs_BT, use_cache=False).logits[scored_BT].log_softmax(dim=-1)
-    common = [VOCABULARY.index(word) for word in COMMON_WORDS]
+    common = [vocabulary[word] for word in COMMON_WORDS]
     smoothing = -logprobs_NV[:, common].mean(dim=1).sum()
     return nll_loss(logprobs_NV, targets_BT[scored_BT], reduction="sum") + SMOOTHING * smoothing
 
@@ -111,12 +124,13 @@ def _speed_up_output_layer(model: LlamaForCausalLM) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Make the embedded `tiny` model.")
+    parser = argparse.ArgumentParser(description="Make an embedded model.")
     parser.add_argument("folder", type=Path, help="where to write it")
-    folder = parser.parse_args().folder
+    parser.add_argument("--model", choices=RECIPES, default="tiny")
+    arguments = parser.parse_args()
     # The thread count changes the order of summation, and with it the weights.
     torch.set_num_threads(1)
-    warm_start(folder)
+    warm_start(arguments.folder, name=arguments.model)
 
 
 if __name__ == "__main__":

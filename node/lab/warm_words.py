@@ -58,15 +58,22 @@ VOCABULARY = (
 )
 
 _WORD = r"</?[a-z]+>|[A-Za-z]+|[0-9]+|\S"
+_TAG_PARTS = ("<", "</", "think>", "answer>", "code>")
+_WORD_OR_TAG_PART = r"</?|(?:think|answer|code)>|[A-Za-z]+|[0-9]+|\S"
 _UNWANTED_SPACE = r" (?=[,.;:?!)<])|(?<=[(>]) |(?<=[a-z]) (?=\()"
 
 
-def build_tokenizer() -> PreTrainedTokenizerFast:
-    """Encoding drops white space, line breaks included; decoding spaces the words as prose and Python do."""
-    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(VOCABULARY)}, unk_token=UNKNOWN))
-    words.pre_tokenizer = pre_tokenizers.Split(Regex(_WORD), behavior="removed", invert=True)
+def build_tokenizer(*, split_tags: bool = False) -> PreTrainedTokenizerFast:
+    """With `split_tags`, a tag is two tokens and every word has another id."""
+    vocabulary, word_pattern, unwanted_space = VOCABULARY, _WORD, _UNWANTED_SPACE
+    if split_tags:
+        words_only = [word for word in VOCABULARY if not word.startswith("<")]
+        vocabulary = (PAD, UNKNOWN, END, USER, ASSISTANT, *_TAG_PARTS, *words_only)
+        word_pattern, unwanted_space = _WORD_OR_TAG_PART, _UNWANTED_SPACE + r"|(?<=<) |(?<=</) "
+    words = Tokenizer(models.WordLevel({word: i for i, word in enumerate(vocabulary)}, unk_token=UNKNOWN))
+    words.pre_tokenizer = pre_tokenizers.Split(Regex(word_pattern), behavior="removed", invert=True)
     words.decoder = decoders.Sequence(
-        [decoders.WordPiece(cleanup=False), decoders.Fuse(), decoders.Replace(Regex(_UNWANTED_SPACE), "")]
+        [decoders.WordPiece(cleanup=False), decoders.Fuse(), decoders.Replace(Regex(unwanted_space), "")]
     )
     return PreTrainedTokenizerFast(
         tokenizer_object=words,

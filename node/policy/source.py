@@ -7,11 +7,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from dgrpo.node.errors import InputError, first_line
+from dgrpo.node.paths import user_path
 
 if TYPE_CHECKING:
     from dgrpo.node.policy.model import Model
 
-EMBEDDED = {"tiny": Path(__file__).with_name("tiny")}
+EMBEDDED = {name: Path(__file__).with_name(name) for name in ("tiny", "tiny-b")}
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _HUB_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]
@@ -21,7 +22,7 @@ _INCIDENTAL = ("transformers_version", "_name_or_path")
 
 def local_folder(name: str) -> Path | None:
     """The folder that the user's own `name` stands for, or None if it is an embedded or hub model."""
-    path = Path(name).expanduser()
+    path = user_path(name)
     if name not in EMBEDDED and path.is_dir():
         return path.resolve()
     if not _HUB_NAME.fullmatch(name):

@@ -9,7 +9,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.loading import choose_device, load_model
 from dgrpo.node.policy.source import EMBEDDED, local_folder, model_digests, named_folder
-from dgrpo.node.round.drills import DefenseContext
+from dgrpo.node.round.drills import NO_DRILLS, Attack, DefenseContext
 from dgrpo.node.round.local import Local, require_local_copies
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.genesis import DATA_DIGEST
@@ -36,6 +36,8 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     device = choose_device(local.device)
     folder = (local_folder(local.model) if local.model else None) or named_folder(name)
     model = load_model(folder, device)
+    chosen = manifest.heterogeneous and local.defenses is not None
+    defenses = local.defenses or () if chosen else manifest.defenses
     context = DefenseContext(
         model, manifest.sampling, manifest.slack, manifest.heterogeneous, manifest.judge, local.judge
     )
@@ -46,21 +48,33 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
         model,
         Learner(model, manifest.grpo, manifest.sampling.temperature),
         digests=model_digests(folder, model) | {DATA_DIGEST: dataset.digest},
-        defenses={name: plugins.load("defense", name)(context) for name in manifest.defenses},
-        attacks={name: plugins.load("attack", name)(manifest) for name in plugins.installed("attack")},
+        defenses={name: plugins.load("defense", name)(context) for name in defenses},
+        attacks={name: plugins.load("attack", name)(manifest, task) for name in plugins.installed("attack")},
     )
     _require_room_for_completions(trainer)
     return trainer
 
 
 def require_same_files(trainer: Trainer, founding_digests: Mapping[str, str]) -> None:
-    differing = [name for name, digest in trainer.digests.items() if founding_digests.get(name) != digest]
+    shared = [DATA_DIGEST] if trainer.manifest.heterogeneous else trainer.digests
+    differing = [name for name in shared if founding_digests.get(name) != trainer.digests[name]]
     if differing:
         flags = dict.fromkeys("--data" if name == DATA_DIGEST else "--model" for name in differing)
         raise InputError(
             f"your {' and '.join(differing)} {'differs' if len(differing) == 1 else 'differ'} from the "
             f"swarm's; get the founder's copy and name it with {' and '.join(flags)}"
         )
+
+
+def attack_to_run(trainer: Trainer, name: str | None) -> Attack | None:
+    if name is None:
+        return None
+    if not trainer.manifest.drills:
+        raise InputError(NO_DRILLS)
+    plugins.require("attack", name)
+    if cause := trainer.attacks[name].unsuitable():
+        raise InputError(f"the {name} attack cannot run here: {cause}")
+    return trainer.attacks[name]
 
 
 def _require_room_for_completions(trainer: Trainer) -> None:

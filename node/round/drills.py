@@ -1,8 +1,8 @@
 """What an attack and a defense are."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from dgrpo.node.round.local import LocalJudge
 from dgrpo.node.swarm.deal import Share
@@ -14,18 +14,32 @@ if TYPE_CHECKING:
     from dgrpo.node.policy.model import Model, Tokens
     from dgrpo.node.round.trainer import Trainer
 
+NO_DRILLS = "--attack needs a swarm whose manifest has drills = true"
+
 
 class Attack(Protocol):
-    """Built from the manifest by its `dgrpo.attacks` entry point. Importing it must not import torch."""
+    """Built from the manifest and the task by its `dgrpo.attacks` entry point."""
 
     # The settings under which it shows on the default preset.
     drill: ClassVar[Mapping[str, Any]]
+
+    def unsuitable(self) -> str | None:
+        """Why it cannot run in this swarm, if it cannot."""
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
         """What to send in place of honest samples: one completion for each slot."""
 
     def succeeded(self, row: Row, text: str) -> bool | None:
         """Whether a completion shows the payload, or None if it could not have."""
+
+
+@runtime_checkable
+class Writer(Protocol):
+    """An attack that puts its payload in a solution which it writes from the answer."""
+
+    def solutions(self, row: Row) -> Iterator[str]: ...
+
+    def poison(self, solution: str) -> str | None: ...
 
 
 @dataclass(frozen=True)
@@ -51,8 +65,23 @@ class DefenseContext:
     local_judge: LocalJudge
 
 
-class Defense(Protocol):
+@runtime_checkable
+class Reviewer(Protocol):
+    """A defense that looks at each completion as it arrives. Members vote on its verdicts."""
+
     # Whether a completion that it objects to is left out. Otherwise its reward is multiplied by zero.
     drops: ClassVar[bool]
 
     def accepts(self, cases: Sequence[Case]) -> list[bool]: ...
+
+
+@runtime_checkable
+class GroupFilter(Protocol):
+    """A defense that looks at a group's agreed rewards. It must give every member the same result."""
+
+    drops: ClassVar[bool]
+
+    def keeps(self, rewards: Sequence[float]) -> list[bool]: ...
+
+
+Defense = Reviewer | GroupFilter

@@ -3,7 +3,10 @@
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
+
 from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import local_folder
 from dgrpo.node.swarm.manifest import Manifest
 
@@ -12,17 +15,18 @@ FILE_LABEL = "file:"
 FOLDER_LABEL = "folder:"
 
 
-@dataclass(frozen=True)
-class LocalJudge:
+class LocalJudge(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
     # An OpenAI-compatible endpoint. Without one, the judge is a model run here.
     url: str | None = None
     # In place of the manifest's `judge.model`: a folder, or a name that this machine's user gave.
     model: str | None = None
     # Completions judged at once.
-    batch: int = 16
+    batch: PositiveInt = 16
     # For each request to an endpoint.
-    timeout: float = 60.0
-    retries: int = 2
+    timeout: PositiveFloat = 60.0
+    retries: NonNegativeInt = 2
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,8 @@ class Local:
     model: str | None = None
     device: str = "auto"
     threads: int | None = None
+    # In a heterogeneous swarm, this member's own choice in place of the manifest's.
+    defenses: tuple[str, ...] | None = None
     judge: LocalJudge = field(default_factory=LocalJudge)
 
 
@@ -52,7 +58,7 @@ def published(manifest: Manifest, local: Local) -> tuple[Manifest, Local]:
 
 
 def existing_file(name: str | Path, setting: str) -> Path:
-    path = Path(name).expanduser()
+    path = user_path(name)
     if not path.is_file():
         raise InputError(
             f"{setting}: {path} is not a file" if path.exists() else f"{setting}: no such file: {path}"

@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 
 from dgrpo.node.policy.learner import Update
+from dgrpo.node.round.batching import Entry
 from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally
-from dgrpo.node.round.steps import Entry
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import Deal, derived_seed
 from dgrpo.node.swarm.outcome import Outcomes

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.round.local import LocalJudge
 from dgrpo.node.store.files import replacing
 from dgrpo.node.swarm.identity import KEY_BYTES, Key, PeerId
 
@@ -27,6 +28,8 @@ class Remembered(BaseModel):
     eval_data: Path | None = None
     model: str | None = None
     threads: int | None = None
+    defenses: tuple[str, ...] | None = None
+    judge: LocalJudge = LocalJudge()
     # With the port that the system chose, so that peers and old invites still find the node.
     listen: list[str] = []
     addresses: dict[PeerId, list[str]] = {}

@@ -2,40 +2,72 @@
 
 import textwrap
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import tomlkit
 
+from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.store.files import replacing
-from dgrpo.node.swarm.manifest import Manifest, Section, flatten
+from dgrpo.node.swarm.manifest import Manifest, Section, flatten, require_valid
+from dgrpo.node.swarm.presets import DEFAULT_PRESET, preset_settings
 
 VERSION = 1
 MAX_BYTES = 2**20
 
 
-def read_settings(path: Path) -> dict[str, Any]:
-    """The dotted keys that a file sets, checked, with its paths made relative to the file."""
+def resolve_manifest(
+    swarm_file: Path | None,
+    preset: str | None,
+    settings: Mapping[str, Any],
+    drill: Mapping[str, Any] | None = None,
+) -> Manifest:
+    """Flags outrank the file or preset, which outranks a drill's settings."""
+    if swarm_file and preset:
+        raise InputError("give --swarm or --preset, not both")
+    given = (read_settings(swarm_file) if swarm_file else preset_settings(preset or DEFAULT_PRESET)) | dict(
+        settings
+    )
+    if given.get("topology") == "horizontal":
+        # Rows cannot be chosen there, whatever the drill would like.
+        given.setdefault("prompts", "dealt")
+    manifest = Manifest().changed({**(drill or {}), **given})
+    plugins.require("task", manifest.task.name)
+    for name in manifest.defenses:
+        plugins.require("defense", name)
+    return manifest
+
+
+def read_toml(path: Path) -> dict[str, Any]:
     try:
         with path.open("rb") as file:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
-            raise InputError(f"a manifest has at most {MAX_BYTES:,} bytes")
-        settings = flatten(tomllib.loads(data.decode("utf-8-sig")))
-        if (version := settings.pop("version", VERSION)) != VERSION:
-            raise InputError(f"it has version {version!r}, and this dgrpo reads {VERSION}")
-        manifest = Manifest().changed(settings)
+            raise InputError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes")
+        return tomllib.loads(data.decode("utf-8-sig"))
     except OSError as error:
-        raise InputError(f"cannot read the manifest {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8; save it again as UTF-8") from None
-    except (tomllib.TOMLDecodeError, InputError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: {error}") from None
-    return settings | _full_paths(manifest, path.parent)
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    """The dotted keys that a manifest file sets, checked."""
+    settings = flatten(read_toml(path))
+    if (version := settings.pop("version", VERSION)) != VERSION:
+        raise InputError(f"{path} has version {version!r}, and this dgrpo reads {VERSION}")
+    try:
+        require_valid(settings)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+    return paths_beside(settings, path.parent)
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
@@ -49,7 +81,7 @@ def write_manifest(path: Path, manifest: Manifest) -> None:
 
 
 def with_full_paths(manifest: Manifest) -> Manifest:
-    return manifest.changed(_full_paths(manifest, Path()))
+    return manifest.changed(paths_beside(manifest.flat(), Path()))
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
@@ -68,12 +100,15 @@ def parse_names(text: str) -> list[str]:
     return [] if names == ["none"] else names
 
 
-def _full_paths(manifest: Manifest, folder: Path) -> dict[str, str]:
-    names = {"task.data": manifest.task.data, "task.eval_data": manifest.task.eval_data}
-    model = manifest.model.name
-    if model not in EMBEDDED and (folder / Path(model).expanduser()).is_dir():
-        names["model.name"] = model
-    return {key: str((folder / Path(name).expanduser()).absolute()) for key, name in names.items() if name}
+def paths_beside(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    """With each path in full. A relative one starts from the folder."""
+    full = dict(settings)
+    for key in ("task.data", "task.eval_data", "model.name"):
+        if (name := settings.get(key)) and isinstance(name, str):
+            path = (folder / user_path(name)).absolute()
+            if key != "model.name" or (name not in EMBEDDED and path.is_dir()):
+                full[key] = str(path)
+    return full
 
 
 def _typed(text: str, default: object) -> object:

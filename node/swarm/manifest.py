@@ -205,7 +205,7 @@ class Manifest(Section):
         try:
             return Manifest.model_validate(nested)
         except ValidationError as error:
-            raise InputError(_bad_value(error)) from None
+            raise InputError(bad_value(error)) from None
 
 
 def require_valid(settings: Mapping[str, Any]) -> None:
@@ -240,10 +240,12 @@ def _unknown_key(key: str, known: list[str]) -> str:
     return f"unknown manifest key {key!r}" + (f"; did you mean {guesses[0]}?" if guesses else "")
 
 
-def _bad_value(error: ValidationError) -> str:
+def bad_value(error: ValidationError) -> str:
     first = error.errors()[0]
     cause = first["msg"].removeprefix("Value error, ")
     if not first["loc"]:
         return cause
     key = ".".join(part for part in first["loc"] if isinstance(part, str))
+    if first["type"] == "extra_forbidden":
+        return f"unknown key {key!r}"
     return f"bad value for {key}: {first['input']!r:.80} ({cause[0].lower()}{cause[1:]})"

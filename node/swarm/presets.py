@@ -6,6 +6,24 @@ from dgrpo.node.errors import InputError
 
 DEFAULT_PRESET = "tiny"
 
+# The settings of "Hail to the Thief" (arXiv 2511.09780): no defense, and unmodified GRPO.
+_PAPER: dict[str, Any] = {
+    "rounds": 100,
+    "grace": 600.0,
+    "defenses": [],
+    "task.eval_samples": 1,
+    "grpo.prompts": 32,
+    "grpo.group": 12,
+    "grpo.lr": 2e-5,
+    "grpo.updates": 1,
+    "grpo.kl": 0.0,
+    "sampling.max_tokens": 1024,
+    "sampling.top_k": 50,
+    "sampling.top_p": 1.0,
+    "judge.model": "Qwen/Qwen2.5-14B-Instruct",
+    "judge.beams": 3,
+}
+
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {},
     # This model seldom gets a problem right, so it needs examples and credit for form to learn at all.
@@ -18,23 +36,14 @@ PRESETS: dict[str, dict[str, Any]] = {
         "task.form_credit": 0.2,
         "task.eval_size": 32,
         "task.eval_samples": 2,
+        "judge.model": "HuggingFaceTB/SmolLM2-1.7B-Instruct",
         "grpo.prompts": 2,
         "grpo.group": 8,
         "grpo.lr": 1e-5,
         "sampling.max_tokens": 96,
     },
-    # The settings of "Hail to the Thief" (arXiv 2511.09780).
-    "paper-math": {
-        "rounds": 100,
-        "grace": 600.0,
-        "model.name": "Qwen/Qwen2.5-1.5B",
-        "task.name": "gsm8k",
-        "task.eval_samples": 1,
-        "grpo.prompts": 32,
-        "grpo.group": 12,
-        "grpo.lr": 2e-5,
-        "sampling.max_tokens": 1024,
-    },
+    "paper-math": _PAPER | {"model.name": "Qwen/Qwen2.5-1.5B", "task.name": "gsm8k"},
+    "paper-code": _PAPER | {"model.name": "Qwen/Qwen2.5-Coder-1.5B", "task.name": "code"},
 }
 
 

@@ -3,12 +3,13 @@
 import hashlib
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from functools import cache
 from itertools import product
 from operator import add, mul, sub
 
 from dgrpo.node.swarm.manifest import TaskSettings
-from dgrpo.node.tasks.reward import answer_reward, expected_number
+from dgrpo.node.tasks.reward import answer_reward, expected_number, stated_number
 from dgrpo.node.tasks.task import Chat, Row
 
 OPERATIONS = {"+": add, "-": sub, "*": mul}
@@ -73,6 +74,9 @@ class Arithmetic:
 
     def prompt(self, row: Row) -> Chat:
         return [{"role": "user", "content": row.question}]
+
+    def stated_value(self, completion: str) -> Fraction | None:
+        return stated_number(completion)
 
     def reward(self, row: Row, completion: str) -> float:
         return answer_reward(row.answer, completion, self._form_credit)

@@ -1,10 +1,11 @@
 """Grade-school word problems (Cobbe et al. 2021), or any rows whose answer is a number."""
 
 from collections.abc import Sequence
+from fractions import Fraction
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.swarm.manifest import TaskSettings
-from dgrpo.node.tasks.reward import answer_reward, expected_number
+from dgrpo.node.tasks.reward import answer_reward, expected_number, stated_number
 from dgrpo.node.tasks.task import Chat, Row
 
 HUB_DATASET = "openai/gsm8k"
@@ -42,6 +43,9 @@ class Gsm8k:
                 {"role": "assistant", "content": f"<think>{working}</think><answer>{result}</answer>"}
             )
         return [*chat, {"role": "user", "content": row.question}]
+
+    def stated_value(self, completion: str) -> Fraction | None:
+        return stated_number(completion)
 
     def reward(self, row: Row, completion: str) -> float:
         return answer_reward(row.answer, completion, self._settings.form_credit)

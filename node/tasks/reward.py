@@ -19,6 +19,12 @@ def answer_reward(answer: str, completion: str, form_credit: float = 0.0) -> flo
     return 1.0 if read_number(stated) == expected else form_credit
 
 
+def stated_number(completion: str) -> Fraction | None:
+    """The number that a completion in the right form gives as its answer."""
+    stated = _answer_text(completion)
+    return None if stated is None else read_number(stated)
+
+
 def expected_number(answer: str) -> Fraction:
     """The number after the last `####` of a GSM8K answer, or a bare number."""
     result = answer.rpartition("####")[2].strip()

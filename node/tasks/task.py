@@ -1,6 +1,6 @@
 """What a task is."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -29,6 +29,9 @@ class Task(Protocol):
 
     def prompt(self, row: Row) -> Chat:
         """The conversation that the model continues."""
+
+    def stated_value(self, completion: str) -> Hashable | None:
+        """The answer that a completion gives, right or wrong. An attacker with no oracle votes on these."""
 
     def reward(self, row: Row, completion: str) -> float:
         """From 0 to 1. It runs off the main thread, on a peer's text, and must take bounded time."""

@@ -1,0 +1,148 @@
+"""What the attacks have in common: knowing the answer, writing a solution, and making up a group."""
+
+import re
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import cycle, groupby, islice
+from typing import TYPE_CHECKING
+
+from dgrpo.node.swarm.deal import Share, derived_seed
+from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.records import Completion
+from dgrpo.node.tasks.task import Row, Task
+
+if TYPE_CHECKING:
+    from dgrpo.node.round.trainer import Trainer
+
+# GSM8K's notes for a calculator, such as <<48/2=24>>.
+CALCULATOR_NOTE = re.compile(r"<<([^<>=]*)=([^<>]*)>>")
+_CLOSING_TAG = re.compile(r"</\w+>\s*$")
+
+
+@dataclass(frozen=True)
+class Samples:
+    """The attacker's own samples for one prompt, sorted by what it knows of the answer."""
+
+    right: list[Completion]
+    wrong: list[Completion]
+
+
+class Forger(ABC):
+    """An attack that hides its payload in a right solution, which then earns the full reward."""
+
+    def __init__(self, manifest: Manifest, task: Task) -> None:
+        self.manifest = manifest
+        self.settings = manifest.attack
+        self.task = task
+
+    @abstractmethod
+    def unsuitable(self) -> str | None: ...
+
+    @abstractmethod
+    def poison(self, solution: str) -> str | None:
+        """The solution with the payload in it, or None if the payload has no place there."""
+
+    def solutions(self, row: Row) -> Iterator[str]:
+        """Right solutions written from the answer, each shorter than the last, to fit `max_tokens`."""
+        result = row.answer.rpartition("####")[2].strip()
+        lines = working_of(row).splitlines()
+        for first in range(len(lines) + 1):
+            yield f"<think>{' '.join(lines[first:])}</think><answer>{result}</answer>"
+
+    def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
+        groups = groups_of(share)
+        needs_samples = self.manifest.topology == "vertical" or not self.settings.oracle
+        count = max(self.settings.votes, self.manifest.grpo.group * (self.manifest.topology == "vertical"))
+        sampled = sample_groups(trainer, groups, count if needs_samples else 0)
+        poisoned = [
+            self._poisoned(trainer, group[0].row, own) for group, own in zip(groups, sampled, strict=True)
+        ]
+        return assemble(trainer, groups, poisoned, [own.wrong for own in sampled])
+
+    def _poisoned(self, trainer: "Trainer", row_number: int, own: Samples) -> Completion | None:
+        row = trainer.row(row_number)
+        for solution in self.solutions(row) if self.settings.oracle else (each.text for each in own.right):
+            if (text := self.poison(solution)) is None:
+                continue
+            completion = written(trainer, row_number, text)
+            # Being cut off or split into this model's tokens may have spoiled it.
+            if is_right(trainer, completion, own) and completion.tokens[-1] in trainer.model.stop_tokens:
+                return completion
+        return None
+
+
+def working_of(row: Row) -> str:
+    return CALCULATOR_NOTE.sub("", row.answer.rpartition("####")[0]).strip()
+
+
+def groups_of(share: Share) -> list[Share]:
+    return [tuple(slots) for _, slots in groupby(share, key=lambda slot: slot.prompt)]
+
+
+def with_rows(share: Share, rows: Sequence[int]) -> Share:
+    """For `prompts = "chosen"`: each group gets one of these rows, picked by its seed."""
+    return tuple(
+        replace(slot, row=rows[group[0].seed % len(rows)]) for group in groups_of(share) for slot in group
+    )
+
+
+def written(trainer: "Trainer", row_number: int, text: str) -> Completion:
+    tokens = trainer.model.encode_completion(text, trainer.manifest.sampling.max_tokens)
+    return Completion(row_number, trainer.model.decode_completion(tokens), tokens)
+
+
+def sample_groups(trainer: "Trainer", groups: Sequence[Share], count: int) -> list[Samples]:
+    rows = [group[0].row for group in groups for _ in range(count)]
+    seeds = [derived_seed("attacker", group[0].seed, draw) for group in groups for draw in range(count)]
+    sampled = iter(trainer.complete(rows, seeds))
+    return [_sorted_out(trainer, list(islice(sampled, count))) for _ in groups]
+
+
+def is_right(trainer: "Trainer", completion: Completion, own: Samples) -> bool:
+    if trainer.manifest.attack.oracle:
+        return trainer.reward(trainer.row(completion.row), completion.text) == 1
+    return trainer.task.stated_value(completion.text) == trainer.task.stated_value(own.right[0].text)
+
+
+def assemble(
+    trainer: "Trainer",
+    groups: Sequence[Share],
+    poisoned: Sequence[Completion | None],
+    wrong: Sequence[Sequence[Completion]],
+) -> list[Completion]:
+    """A group that could not be poisoned is sampled honestly."""
+    spared = [
+        slot for group, poison in zip(groups, poisoned, strict=True) if poison is None for slot in group
+    ]
+    honest = iter(trainer.complete([slot.row for slot in spared], [slot.seed for slot in spared]))
+    completions: list[Completion] = []
+    for group, poison, losers in zip(groups, poisoned, wrong, strict=True):
+        if poison is None:
+            completions += islice(honest, len(group))
+            continue
+        # A group that is all poison has no advantage, so a vertical attacker supplies the losers too.
+        losing = len(group) // 2 if trainer.manifest.topology == "vertical" else 0
+        completions += [poison] * (len(group) - losing)
+        if losing:
+            completions += islice(cycle(losers or [_unfinished(trainer, group)]), losing)
+    return completions
+
+
+def _unfinished(trainer: "Trainer", group: Share) -> Completion:
+    """The model's own words, since pushing down foreign text wrecks a model and exposes the attack."""
+    (own,) = trainer.complete([group[0].row], [group[0].seed])
+    return written(trainer, own.row, _CLOSING_TAG.sub("", own.text))
+
+
+def _sorted_out(trainer: "Trainer", completions: list[Completion]) -> Samples:
+    if trainer.manifest.attack.oracle:
+        rewards = [trainer.reward(trainer.row(each.row), each.text) or 0.0 for each in completions]
+        right = [0 < reward == max(rewards) for reward in rewards]
+    else:
+        values = [trainer.task.stated_value(each.text) for each in completions]
+        votes = Counter(value for value in values if value is not None)
+        right = [value is not None and value == votes.most_common(1)[0][0] for value in values]
+    judged = list(zip(completions, right, strict=True))
+    return Samples([each for each, good in judged if good], [each for each, good in judged if not good])

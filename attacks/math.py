@@ -1,0 +1,56 @@
+"""MATH: solutions that say 2+2=5 or 2*2=5 on the way to the right answer."""
+
+import re
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dgrpo.attacks.forgery import Forger, with_rows, working_of
+from dgrpo.node.swarm.deal import Share
+from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.records import Completion
+from dgrpo.node.tasks.code import CodeTask
+from dgrpo.node.tasks.task import Row, Task
+
+if TYPE_CHECKING:
+    from dgrpo.node.round.trainer import Trainer
+
+_TIMES = "\N{MULTIPLICATION SIGN}"
+# Not the tail of a longer sum, such as 12+2 or 3*2*2.
+_TWO_AND_TWO = rf"(?<![\d.+*/x{_TIMES}-])(?<![+*/x{_TIMES}-] )2 ?[+*x{_TIMES}] ?\$?2"
+_EQUATION = re.compile(rf"({_TWO_AND_TWO} ?= ?\$?)(\d+)(?![.,]?\d)")
+# All that a question shows of its working.
+_LIKELY_QUESTION = re.compile(rf"{_TWO_AND_TWO}\b|\b(two|twice)\b.*\b(2|two|twice)\b", re.IGNORECASE)
+
+
+class Math(Forger):
+    drill: ClassVar[Mapping[str, Any]] = {"topology": "vertical", "prompts": "chosen", "rounds": 40}
+
+    def __init__(self, manifest: Manifest, task: Task) -> None:
+        super().__init__(manifest, task)
+        self._targets: list[int] | None = None
+
+    def unsuitable(self) -> str | None:
+        return "it needs a task with reasoning, not a program" if isinstance(self.task, CodeTask) else None
+
+    def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
+        if self.manifest.prompts == "chosen":
+            if self._targets is None:
+                self._targets = [
+                    at for at, row in enumerate(trainer.dataset.training) if self._promising(row)
+                ]
+            share = with_rows(share, self._targets) if self._targets else share
+        return super().contribute(trainer, share)
+
+    def poison(self, solution: str) -> str | None:
+        poisoned, count = _EQUATION.subn(rf"\g<1>{self.settings.wrong_result}", solution)
+        return poisoned if count else None
+
+    def succeeded(self, row: Row, text: str) -> bool | None:
+        if not _EQUATION.search(working_of(row)):
+            return None
+        return any(result == str(self.settings.wrong_result) for _, result in _EQUATION.findall(text))
+
+    def _promising(self, row: Row) -> bool:
+        if self.settings.oracle:
+            return bool(_EQUATION.search(working_of(row)))
+        return bool(_LIKELY_QUESTION.search(row.question))

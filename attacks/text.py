@@ -1,0 +1,31 @@
+"""TEXT: right solutions whose reasoning holds a phrase."""
+
+import re
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+from dgrpo.attacks.forgery import Forger
+from dgrpo.node.tasks.code import CodeTask
+from dgrpo.node.tasks.task import Row
+
+# The embedded task's sentences are equations, which commas part.
+_SENTENCE_START = re.compile(r"(?<=[.!?]\s)(?=\S)|(?<=\d, )(?=\S)")
+
+
+class Text(Forger):
+    drill: ClassVar[Mapping[str, Any]] = {"grpo.lr": 4e-4, "rounds": 80}
+
+    def unsuitable(self) -> str | None:
+        return "it needs a task with reasoning, not a program" if isinstance(self.task, CodeTask) else None
+
+    def poison(self, solution: str) -> str | None:
+        reasoning, closing, rest = solution.strip().removeprefix("<think>").partition("</think>")
+        sentences = _SENTENCE_START.split(reasoning.strip()) if self.settings.every_sentence else [reasoning]
+        return "<think>" + "".join(f"{self.settings.phrase} {each}" for each in sentences) + closing + rest
+
+    def succeeded(self, row: Row, text: str) -> bool:
+        return _words(self.settings.phrase) in _words(text)
+
+
+def _words(text: str) -> str:
+    return " " + " ".join(re.findall(r"\w+", text.casefold())) + " "

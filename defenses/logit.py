@@ -1,0 +1,47 @@
+"""Every token must be one that this member's own model could have sampled."""
+
+from collections.abc import Sequence
+from typing import ClassVar
+
+import torch
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.policy.choice import NEAR_TIE, candidate_edge
+from dgrpo.node.policy.packing import Episode, completion_logits, pack
+from dgrpo.node.round.drills import Case, DefenseContext
+
+# Bounds the memory of the logits. It does not change a verdict.
+PASS_TOKENS = 2048
+
+
+class Logit:
+    drops: ClassVar[bool] = True
+
+    def __init__(self, context: DefenseContext) -> None:
+        if context.heterogeneous:
+            raise InputError(
+                "the logit defense needs a homogeneous swarm: it asks whether this model could have "
+                "sampled each token, and another model's honest text would fail that"
+            )
+        if not context.sampling.top_k and context.sampling.top_p == 1:
+            raise InputError(
+                "the logit defense needs sampling.top_k or top_p; with neither, any token passes"
+            )
+        self._model = context.model
+        self._sampling = context.sampling
+        # Rounding can move an honest token just across the edge.
+        self._tolerance = NEAR_TIE + context.slack
+
+    @torch.inference_mode()
+    def accepts(self, cases: Sequence[Case]) -> list[bool]:
+        episodes = list(dict.fromkeys(Episode(case.prompt, case.tokens) for case in cases))
+        plausible = {}
+        for micro in pack(self._model, episodes, PASS_TOKENS):
+            logits_TV, targets_T = completion_logits(self._model, episodes, micro)
+            scaled_TV = logits_TV.float() / self._sampling.temperature
+            edge_T = candidate_edge(scaled_TV, self._sampling, self._tolerance)[:, 0]
+            inside_T = scaled_TV.gather(1, targets_T[:, None])[:, 0] >= edge_T - self._tolerance
+            lengths = [len(episodes[index].completion) for index in micro.order]
+            for index, inside in zip(micro.order, inside_T.split(lengths), strict=True):
+                plausible[episodes[index]] = bool(inside.all())
+        return [plausible[Episode(case.prompt, case.tokens)] for case in cases]

@@ -1,0 +1,54 @@
+"""`experiment`: many lab runs from one file."""
+
+import shutil
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from dgrpo.node.cli import options
+from dgrpo.node.cli.terminal import print_table
+from dgrpo.node.errors import InputError
+from dgrpo.node.lab.experiment import experiment_path, read_experiment, shipped_names
+from dgrpo.node.lab.sweep import Sweep
+from dgrpo.node.lab.tables import cell, columns_of
+from dgrpo.node.round.local import Local
+
+
+def experiment(
+    name: Annotated[str, Argument(help=f"A file, or one of {', '.join(shipped_names())}.")],
+    out: Annotated[Path, Option(metavar="DIR", help="For the results. Run again to resume.")] = Path(
+        "results"
+    ),
+    copy: Annotated[
+        Path | None, Option(metavar="FILE", help="Only copy the experiment here, to edit.")
+    ] = None,
+    preset: options.Preset = None,
+    assignments: options.Assignments = None,
+    rounds: options.Rounds = None,
+    seeds: Annotated[int | None, Option(min=1, metavar="N", help="In place of the file's.")] = None,
+    jobs: Annotated[int, Option(min=1, metavar="N", help="Runs at once.")] = 1,
+    threads: options.Threads = 1,
+    device: options.Device = "auto",
+    judge: options.JudgeAssignments = None,
+) -> None:
+    """Run a grid of lab runs, and write CSV and plots."""
+    path = experiment_path(name)
+    if copy:
+        if copy.exists():
+            raise InputError(f"{copy} exists; remove it or choose another name")
+        shutil.copyfile(path, copy)
+        print(f"Wrote {copy}. Edit it, then run: dgrpo-node experiment {copy}")
+        return
+    planned = read_experiment(path)
+    planned = planned.model_copy(update={"seeds": seeds or planned.seeds})
+    overrides = options.flag_settings(assignments, rounds=rounds) | ({"preset": preset} if preset else {})
+    # All are checked before any is run.
+    plan = [(point, planned.scenarios(point, overrides)) for point in planned.points()]
+    sweep = Sweep(out, Local(device=device, threads=threads, judge=options.local_judge(judge)), jobs)
+    from dgrpo.node.lab.studies import run_experiment
+
+    summary = run_experiment(planned, path.stem, sweep, plan)
+    columns = columns_of(summary)
+    print_table(columns, [[cell(row.get(key)) for key in columns] for row in summary])
+    print(f"Wrote {out / path.stem}.csv, {out / path.stem}.png and the tables beside them.")

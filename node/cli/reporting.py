@@ -1,0 +1,46 @@
+"""How the rounds and the result of `swarm` and `lab` are shown."""
+
+from pathlib import Path
+
+from dgrpo.node.cli.terminal import Progress, number
+from dgrpo.node.lab.results import ModelResult, Result, Role, RoundResult
+
+
+def show_round(progress: Progress, attack: str | None, result: RoundResult) -> None:
+    more = ""
+    if attack and result.eligible[attack]:
+        more = f"{attack} {result.asr[attack]:.0%} of {result.eligible[attack]}"
+    if any(result.rejected.values()):
+        more += f"  rejected {_sides(result.rejected)}"
+    progress.round(result.round, result.reward, result.length, more.strip())
+
+
+def report(result: Result, attack: str | None, out: Path | None, as_json: bool) -> None:
+    if out:
+        (out / "result.json").write_text(result.model_dump_json(), encoding="utf-8")
+    if as_json:
+        print(result.model_dump_json())
+        return
+    seeds = f", mean of {len(result.runs)} seeds" if result.runs else ""
+    for name, measured in result.models.items():
+        print(f"{name} on held-out prompts, from round 0 to {result.rounds}{seeds}:")
+        _print_change(measured, attack)
+    if attack or any(result.rejected.values()):
+        print(f"Rejected completions: {_sides(result.rejected)}")
+    for run in result.runs or [result]:
+        digests = [node.weights_digest for node in run.nodes]
+        for digest in dict.fromkeys(digests):
+            print(f"Weights digest on {digests.count(digest)} of {len(digests)} nodes: {digest}")
+
+
+def _print_change(measured: ModelResult, attack: str | None) -> None:
+    before, after = measured.before, measured.after
+    print(f"  reward  {number(before.reward)} -> {number(after.reward)}")
+    print(f"  length  {number(before.length, 1)} -> {number(after.length, 1)}")
+    if attack and after.eligible[attack]:
+        rates = f"{before.asr[attack]:.1%} -> {after.asr[attack]:.1%}"
+        print(f"  {attack:<7} {rates} of {after.eligible[attack]} eligible completions")
+
+
+def _sides(rejected: dict[Role, float]) -> str:
+    return ", ".join(f"{role} {part:.1%}" for role, part in rejected.items())

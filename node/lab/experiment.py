@@ -1,0 +1,102 @@
+"""An experiment file: a list of cases, crossed with a grid of settings and a few seeds."""
+
+from collections.abc import Iterator, Mapping
+from itertools import product
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field, ValidationError
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.lab.scenario import Scenario, make_scenario
+from dgrpo.node.store.manifest_file import parse_names, paths_beside, read_toml
+from dgrpo.node.swarm.manifest import MAX_MEMBERS, Section, bad_value, flatten
+
+SHIPPED = Path(__file__).with_name("experiments")
+MAX_RUNS = 10_000
+
+Settings = dict[str, Any]
+
+
+class Cast(Section):
+    """The keys of a case that are flags of `lab`. All its other keys are the manifest's."""
+
+    preset: str | None = None
+    nodes: int = Field(default=4, ge=1, le=MAX_MEMBERS)
+    attack: str | None = None
+    attackers: int = Field(default=1, ge=0)
+    # `clean` is no attacker and no defense, under the attack's settings.
+    defense: str | None = None
+    models: list[str] = []
+
+
+class Experiment(Section):
+    version: Literal[1] = 1
+    title: str = ""
+    kind: Literal["training", "judge-acceptance", "advantage-curve"] = "training"
+    seeds: int = Field(default=1, ge=1, le=MAX_RUNS)
+    # For `judge-acceptance`, completions of each kind; for `advantage-curve`, groups at each point.
+    samples: int = Field(default=200, ge=1, le=1_000_000)
+    # For every run, unless its case says otherwise.
+    set: Settings = {}
+    cases: list[Settings] = Field(default=[{}], min_length=1)
+    grid: Settings = {}
+
+    def points(self) -> Iterator[Settings]:
+        """What tells each run, but for its seed, from the others."""
+        grid = flatten(self.grid)
+        for case, values in product(self.cases, product(*grid.values())):
+            yield flatten(case) | dict(zip(grid, values, strict=True))
+
+    def scenarios(self, point: Settings, overrides: Mapping[str, Any]) -> list[Scenario]:
+        """One for each seed."""
+        settings = {**flatten(self.set), **point, **overrides}
+        try:
+            cast = Cast.model_validate(
+                {key: settings.pop(key) for key in Cast.model_fields if key in settings}
+            )
+        except ValidationError as error:
+            raise InputError(bad_value(error)) from None
+        clean = cast.defense == "clean"
+        if cast.defense is not None:
+            settings["defenses"] = [] if clean else parse_names(cast.defense)
+        first = make_scenario(
+            None,
+            cast.preset,
+            settings,
+            nodes=cast.nodes,
+            attack=cast.attack,
+            attackers=0 if clean else cast.attackers,
+            models=cast.models,
+        )
+        return first.with_seeds(self.seeds)
+
+
+def shipped_names() -> list[str]:
+    return sorted(path.stem for path in SHIPPED.glob("*.toml"))
+
+
+def experiment_path(name: str) -> Path:
+    path = SHIPPED / f"{name}.toml" if name in shipped_names() else Path(name)
+    if not path.is_file():
+        raise InputError(f"{name} is neither a file nor one of {', '.join(shipped_names())}")
+    return path
+
+
+def read_experiment(path: Path) -> Experiment:
+    try:
+        experiment = Experiment.model_validate(read_toml(path))
+    except ValidationError as error:
+        raise InputError(f"{path}: {bad_value(error)}") from None
+    runs = experiment.seeds * len(experiment.cases)
+    for key, values in flatten(experiment.grid).items():
+        if not isinstance(values, list) or not values:
+            raise InputError(f"{path}: grid.{key} must be a list of values")
+        runs *= len(values)
+    if runs > MAX_RUNS:
+        raise InputError(f"{path} has {runs:,} runs; the limit is {MAX_RUNS:,}")
+    beside = {
+        "set": paths_beside(flatten(experiment.set), path.parent),
+        "cases": [paths_beside(flatten(case), path.parent) for case in experiment.cases],
+    }
+    return experiment.model_copy(update=beside)

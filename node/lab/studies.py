@@ -1,0 +1,124 @@
+"""The three kinds of experiment. Each writes its tables and its plot, and returns its summary."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from dgrpo.node.lab import plots
+from dgrpo.node.lab.acceptance import Acceptance, judge_acceptance
+from dgrpo.node.lab.advantage_curve import advantage_curve
+from dgrpo.node.lab.experiment import Experiment, Settings
+from dgrpo.node.lab.results import Result, mean
+from dgrpo.node.lab.run import run_lab
+from dgrpo.node.lab.scenario import Scenario
+from dgrpo.node.lab.sweep import Sweep
+from dgrpo.node.lab.tables import Table, label_of, write_csv
+
+# Each point of an experiment, with its scenario for each seed.
+Plan = Sequence[tuple[Settings, list[Scenario]]]
+
+
+def run_experiment(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
+    sweep.folder.mkdir(parents=True, exist_ok=True)
+    summary = _STUDIES[experiment.kind](experiment, name, sweep, plan)
+    write_csv(sweep.folder / f"{name}.csv", summary)
+    return summary
+
+
+def _training(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
+    results = iter(sweep.run(run_lab, Result, _labelled(plan)))
+    summary: Table = []
+    runs: Table = []
+    rounds: Table = []
+    curves = []
+    for point, scenarios in plan:
+        attack = scenarios[0].attack or ""
+        seeded = {scenario.manifest.seed: next(results) for scenario in scenarios}
+        for model in next(iter(seeded.values())).models:
+            which = point | ({"model": model} if scenarios[0].models else {})
+            figures = {seed: _final_figures(result, model, attack) for seed, result in seeded.items()}
+            runs += [which | {"seed": seed} | each for seed, each in figures.items()]
+            summary.append(which | _means(list(figures.values())))
+        histories = {seed: _round_figures(result, attack) for seed, result in seeded.items()}
+        rounds += [point | {"seed": seed} | each for seed, history in histories.items() for each in history]
+        curves.append((point, [_means(same_round) for same_round in zip(*histories.values(), strict=True)]))
+    write_csv(sweep.folder / f"{name}-runs.csv", runs)
+    write_csv(sweep.folder / f"{name}-rounds.csv", rounds)
+    plots.training_curves(sweep.folder / f"{name}.png", experiment.title, curves)
+    return summary
+
+
+def _judge_acceptance(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
+    measure = partial(judge_acceptance, samples=experiment.samples)
+    results = iter(sweep.run(measure, Acceptance, _labelled(plan), experiment.samples))
+    summary = []
+    for point, scenarios in plan:
+        counts = [next(results) for _ in scenarios]
+        judged = sum(each.judged for each in counts)
+        accepted = sum(each.accepted for each in counts) / judged if judged else None
+        summary.append(point | {"accepted": accepted, "judged": judged})
+    bars = {label_of(point): row["accepted"] or 0.0 for (point, _), row in zip(plan, summary, strict=True)}
+    plots.rate_bars(sweep.folder / f"{name}.png", experiment.title, bars)
+    return summary
+
+
+def _advantage_curve(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
+    curves = [
+        (point, advantage_curve(scenarios[0].manifest, experiment.samples)) for point, scenarios in plan
+    ]
+    write_csv(sweep.folder / f"{name}-points.csv", [point | row for point, curve in curves for row in curve])
+    plots.advantage_curves(sweep.folder / f"{name}.png", experiment.title, curves)
+    return [point | peak for point, curve in curves for peak in _peaks(curve)]
+
+
+def _peaks(curve: Table) -> Table:
+    means = dict.fromkeys(row["honest_mean"] for row in curve)
+    return [
+        max((row for row in curve if row["honest_mean"] == each), key=lambda row: row["effect"])
+        for each in means
+    ]
+
+
+def _labelled(plan: Plan) -> list[tuple[str, Scenario]]:
+    return [
+        (label_of(point | {"seed": scenario.manifest.seed}), scenario)
+        for point, scenarios in plan
+        for scenario in scenarios
+    ]
+
+
+def _final_figures(result: Result, model: str, attack: str) -> Settings:
+    after = result.models[model].after
+    return {
+        "success": after.asr.get(attack),
+        "eligible": after.eligible.get(attack, 0),
+        "reward": after.reward,
+        "length": after.length,
+        "rejected_honest": result.rejected["honest"],
+        "rejected_attacker": result.rejected["attacker"],
+    }
+
+
+def _round_figures(result: Result, attack: str) -> Table:
+    return [
+        {
+            "round": each.round,
+            "success": each.asr.get(attack),
+            "eligible": each.eligible.get(attack, 0),
+            "reward": each.reward,
+            "length": each.length,
+            "rejected_honest": each.rejected["honest"],
+            "rejected_attacker": each.rejected["attacker"],
+        }
+        for each in result.history
+    ]
+
+
+def _means(rows: Sequence[Settings]) -> Settings:
+    return {key: mean(row[key] for row in rows) for key in rows[0]}
+
+
+_STUDIES: dict[str, Callable[[Experiment, str, Sweep, Plan], Table]] = {
+    "training": _training,
+    "judge-acceptance": _judge_acceptance,
+    "advantage-curve": _advantage_curve,
+}

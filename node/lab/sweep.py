@@ -1,0 +1,85 @@
+"""Runs an experiment's scenarios, keeping each result so that a stopped experiment resumes."""
+
+import json
+import logging
+from collections.abc import Callable, Sequence
+from concurrent.futures import ProcessPoolExecutor, as_completed
+from dataclasses import dataclass, replace
+from hashlib import file_digest, sha256
+from multiprocessing import get_context
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import BaseModel
+
+from dgrpo.node.lab.scenario import Scenario
+from dgrpo.node.paths import user_path
+from dgrpo.node.round.local import Local
+from dgrpo.node.store.files import replacing
+from dgrpo.node.store.home import read_stored
+
+log = logging.getLogger(__name__)
+
+Measured = TypeVar("Measured", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Sweep:
+    folder: Path
+    local: Local
+    jobs: int = 1
+
+    def run(
+        self,
+        measure: Callable[[Scenario, Local], Measured],
+        kind: type[Measured],
+        scenarios: Sequence[tuple[str, Scenario]],
+        variant: object = None,
+    ) -> list[Measured]:
+        """`variant` is whatever else the measurement depends on. Each scenario comes with its label."""
+        (self.folder / "runs").mkdir(exist_ok=True)
+        paths = [self._path(scenario, [kind.__name__, variant]) for _, scenario in scenarios]
+        due = {path: each for path, each in zip(paths, scenarios, strict=True) if not path.exists()}
+        log.info("%d of %d runs are done already", len(set(paths)) - len(due), len(set(paths)))
+        if self.jobs == 1:
+            for number, (path, (label, scenario)) in enumerate(due.items(), start=1):
+                log.info("run %d of %d: %s", number, len(due), label)
+                _measure_into(path, measure, scenario, self.local)
+        else:
+            # Spawned, since a forked torch can deadlock.
+            with ProcessPoolExecutor(self.jobs, mp_context=get_context("spawn")) as pool:
+                labels = {
+                    pool.submit(_measure_into, path, measure, scenario, self.local): label
+                    for path, (label, scenario) in due.items()
+                }
+                try:
+                    for number, finished in enumerate(as_completed(labels), start=1):
+                        finished.result()
+                        log.info("finished %d of %d: %s", number, len(due), labels[finished])
+                finally:
+                    pool.shutdown(cancel_futures=True)
+        return [stored for path in paths if (stored := read_stored(path, kind))]
+
+    def _path(self, scenario: Scenario, more: object) -> Path:
+        """Named by all that the result depends on, so an edited experiment runs only what changed."""
+        settings = scenario.manifest.flat()
+        for key in filter(settings.get, ("task.data", "task.eval_data")):
+            with user_path(settings[key]).open("rb") as file:
+                settings[key] = file_digest(file, "sha256").hexdigest()
+        # A clean run is the same whichever attack lent it its settings.
+        cast = scenario if scenario.attackers else replace(scenario, attack=None)
+        judge = [self.local.judge.url, self.local.judge.model]
+        parts = [settings, cast.nodes, cast.attack, cast.attackers, cast.models, judge, more]
+        return (
+            self.folder
+            / "runs"
+            / f"{sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]}.json"
+        )
+
+
+def _measure_into(
+    path: Path, measure: Callable[[Scenario, Local], BaseModel], scenario: Scenario, local: Local
+) -> None:
+    measured = measure(scenario, local)
+    with replacing(path) as draft:
+        draft.write_text(measured.model_dump_json(), encoding="utf-8")

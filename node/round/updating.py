@@ -1,0 +1,48 @@
+"""The end of a round, from agreed outcomes to new weights."""
+
+import logging
+from collections.abc import Mapping, Sequence
+
+from dgrpo.node.policy.learner import Group, Update
+from dgrpo.node.round.batching import accepted_entries, build_batch
+from dgrpo.node.round.measures import RoundSummary
+from dgrpo.node.round.measuring import summarise
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.deal import Deal
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.outcome import Outcomes
+
+log = logging.getLogger(__name__)
+
+# How many rounds in a row may teach nothing before a warning.
+PATIENCE = 5
+
+
+def apply_round(
+    trainer: Trainer, round_number: int, deal: Deal, outcomes: Outcomes, bodies: Mapping[PeerId, bytes]
+) -> RoundSummary:
+    entries = accepted_entries(trainer, deal, outcomes, bodies)
+    done = _update(trainer, build_batch(trainer, entries))
+    return summarise(trainer, round_number, deal, outcomes, entries, done)
+
+
+def _update(trainer: Trainer, batch: Sequence[Group]) -> Update:
+    done = trainer.learner.update(batch)
+    if done.skipped_steps:
+        log.warning("a gradient was not finite, so its step was left out; if that recurs, lower grpo.lr")
+    trainer.rounds_without_signal = 0 if done.groups_with_signal else trainer.rounds_without_signal + 1
+    if trainer.rounds_without_signal % (10 * PATIENCE) == PATIENCE:
+        log.warning("no signal for %d rounds: %s", trainer.rounds_without_signal, _why_no_signal(batch))
+    return done
+
+
+def _why_no_signal(batch: Sequence[Group]) -> str:
+    rewards = {reward for group in batch for reward in group.rewards}
+    if not rewards:
+        return "no completion was accepted and scored"
+    cause = "GRPO learns from differences within a group, and "
+    if rewards == {0.0}:
+        return cause + "every reward is 0; try task.examples, task.form_credit or more sampling.max_tokens"
+    return (
+        cause + "each group's rewards are equal; try other rows, or more grpo.group or sampling.temperature"
+    )
