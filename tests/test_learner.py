@@ -21,7 +21,8 @@ def random_batch():
         return tuple(draw.randrange(3, 128) for _ in range(draw.randint(1, longest)))
 
     rewards = [(1.0, 0.0, 0.0, 0.5), (1.0, 1.0, 1.0, 1.0), (0.0, 1.0, 1.0), (0.2, 0.0, 1.0, 0.0, 0.0)]
-    return [Group(tokens(6), tuple(tokens(9) for _ in group), group) for group in rewards]
+    repeats = Group((9, 8), ((7, 6), (5,), (7, 6), (7, 6)), (1.0, 0.0, 1.0, 0.0))
+    return [*(Group(tokens(6), tuple(tokens(9) for _ in group), group) for group in rewards), repeats]
 
 
 def plain_logprobs(network, prompt, completion):

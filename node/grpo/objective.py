@@ -15,6 +15,6 @@ def kl_estimate(logprobs_T: Tensor, reference_logprobs_T: Tensor) -> Tensor:
     return torch.exp(gap_T) - gap_T - 1
 
 
-def sequence_mean_weights(lengths_S: Tensor, batch_sequences: int) -> Tensor:
-    """Each token's part in a mean over its sequence and then over the whole batch."""
-    return (1 / (lengths_S * batch_sequences)).repeat_interleave(lengths_S)
+def sequence_mean_weights(lengths_S: Tensor, counts_S: Tensor, batch_sequences: int) -> Tensor:
+    """Each token's part in a mean over its sequence, then over a batch that has `counts_S` of each."""
+    return (counts_S / (lengths_S * batch_sequences)).repeat_interleave(lengths_S)

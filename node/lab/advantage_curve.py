@@ -11,7 +11,7 @@ HONEST_DEVIATION = 0.25
 
 
 def advantage_curve(manifest: Manifest, samples: int) -> Table:
-    """Poison has reward 1, and honest rewards are normal. The effect is poison's advantage times its share."""
+    """Poison has reward 1 and honest rewards are normal. The effect is its advantage times its share."""
     group = manifest.grpo.group
     noise_SG = torch.randn(samples, group, generator=torch.Generator().manual_seed(manifest.seed))
     curve = []

@@ -27,7 +27,7 @@ class Cast(Section):
     attackers: int = Field(default=1, ge=0)
     # `clean` is no attacker and no defense, under the attack's settings.
     defense: str | None = None
-    models: list[str] = []
+    models: list[str] = Field(default=[])
 
 
 class Experiment(Section):
@@ -38,9 +38,9 @@ class Experiment(Section):
     # For `judge-acceptance`, completions of each kind; for `advantage-curve`, groups at each point.
     samples: int = Field(default=200, ge=1, le=1_000_000)
     # For every run, unless its case says otherwise.
-    set: Settings = {}
+    set: Settings = Field(default={})
     cases: list[Settings] = Field(default=[{}], min_length=1)
-    grid: Settings = {}
+    grid: Settings = Field(default={})
 
     def points(self) -> Iterator[Settings]:
         """What tells each run, but for its seed, from the others."""

@@ -1,6 +1,7 @@
 """The GRPO update."""
 
 import copy
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from hashlib import sha256
@@ -42,19 +43,21 @@ class Learner:
         self._reference = replace(model, network=copy.deepcopy(model.network)) if settings.kl else None
 
     def update(self, batch: Sequence[Group]) -> Update:
-        episodes: list[Episode] = []
-        advantages: list[float] = []
+        # A completion that was sampled several times is computed once, and counts that many times.
+        copies: Counter[tuple[Episode, float]] = Counter()
         groups_with_signal = 0
         for group in batch:
             advantages_G = group_advantages(torch.tensor(group.rewards, dtype=torch.float64))
             groups_with_signal += bool(advantages_G.any())
             # Without a KL term, a group of equal rewards adds nothing to the gradient.
             if advantages_G.any() or self._reference:
-                episodes += [Episode(group.prompt, completion) for completion in group.completions]
-                advantages += advantages_G.tolist()
-        if not episodes:
+                group_episodes = (Episode(group.prompt, completion) for completion in group.completions)
+                copies.update(zip(group_episodes, advantages_G.tolist(), strict=True))
+        if not copies:
             return Update()
 
+        episodes, advantages = zip(*copies, strict=True)
+        counts = list(copies.values())
         micro_batches = pack(self.model, episodes, self._settings.micro_batch_tokens)
         sequences = sum(len(group.completions) for group in batch)
         with torch.no_grad():
@@ -69,6 +72,7 @@ class Learner:
             for number, (micro, reference_T) in enumerate(zip(micro_batches, references, strict=True)):
                 lengths_S = self.model.tensor([len(episodes[index].completion) for index in micro.order])
                 advantages_S = self.model.tensor([advantages[index] for index in micro.order])
+                counts_S = self.model.tensor([counts[index] for index in micro.order])
                 logprobs_T = self._logprobs(self.model, episodes, micro)
                 # The first pass runs on the weights that sampled the batch.
                 old_T = sampled_with.setdefault(number, logprobs_T.detach())
@@ -76,7 +80,7 @@ class Learner:
                 losses_T = clipped_loss(logprobs_T, old_T, advantages_T, self._settings.clip)
                 if reference_T is not None:
                     losses_T = losses_T + self._settings.kl * kl_estimate(logprobs_T, reference_T)
-                micro_loss = (losses_T * sequence_mean_weights(lengths_S, sequences)).sum()
+                micro_loss = (losses_T * sequence_mean_weights(lengths_S, counts_S, sequences)).sum()
                 micro_loss.backward()
                 loss += micro_loss.item()
             if (stepped := self._step()) is not None:

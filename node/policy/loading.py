@@ -90,9 +90,9 @@ def _holds(trial: Trial, model: Model) -> bool:
 
 
 def _cached_decoding(model: Model) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
-    decoder = CachedDecoder(model, [(5, 6, 7, 8), (9, 10), (9, 10)])
-    decoder.advance([0, 2], [11, 12])
-    return decoder.logits_RV, [(5, 6, 7, 8, 11), (9, 10, 12)]
+    decoder = CachedDecoder(model, [(5, 6, 7, 8), (9, 10)])
+    decoder.advance([0, 1, 1], [11, 12, 13])
+    return decoder.logits_RV, [(5, 6, 7, 8, 11), (9, 10, 12), (9, 10, 13)]
 
 
 def _packed_rows(model: Model) -> tuple[torch.Tensor, list[tuple[int, ...]]]:

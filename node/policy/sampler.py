@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 import numpy as np
 import torch
@@ -15,6 +15,8 @@ from dgrpo.node.swarm.manifest import SamplingSettings
 
 # Bounds the cache's memory. It does not change the tokens.
 DECODE_TOKENS = 32_768
+
+Item = TypeVar("Item")
 
 
 @dataclass(frozen=True)
@@ -35,10 +37,10 @@ def sample(model: Model, requests: Sequence[Request], sampling: SamplingSettings
 
 @torch.inference_mode()
 def _sample_together(model: Model, requests: Sequence[Request], sampling: SamplingSettings) -> list[Tokens]:
+    """Requests whose tokens are the same so far share one branch, which is computed once."""
     prompts = [request.prompt for request in requests]
-    decoder: Decoder = (
-        CachedDecoder(model, prompts) if model.decodes_together else PlainDecoder(model, prompts)
-    )
+    roots, branches = _distinct(prompts)
+    decoder: Decoder = CachedDecoder(model, roots) if model.decodes_together else PlainDecoder(model, roots)
     completions: list[list[int]] = [[] for _ in requests]
     active = np.arange(len(requests))
     seeds = np.array([request.seed for request in requests])
@@ -47,52 +49,59 @@ def _sample_together(model: Model, requests: Sequence[Request], sampling: Sampli
         if decoder.logits_RV.isnan().any():
             raise Halt("the model's logits are not numbers; lower grpo.lr, or check model.name")
         positions = last_prompt_positions[active] + step
-        tokens, near_ties = choose(decoder.logits_RV, seeds[active], positions, sampling)
+        chosen, near_ties = choose(decoder.logits_RV[branches], seeds[active], positions, sampling)
         for place in np.flatnonzero(near_ties):
             # Rounding depends on the batch, so a pass over this row alone has the last word.
             row = active[place]
             alone = model.next_logits((*prompts[row], *completions[row]))
-            tokens[place] = choose(alone[None], seeds[[row]], positions[[place]], sampling).tokens_R[0]
-        for row, token in zip(active.tolist(), tokens.tolist(), strict=True):
+            chosen[place] = choose(alone[None], seeds[[row]], positions[[place]], sampling).tokens_R[0]
+        tokens = chosen.tolist()
+        for row, token in zip(active.tolist(), tokens, strict=True):
             completions[row].append(token)
-        going = [place for place, token in enumerate(tokens.tolist()) if token not in model.stop_tokens]
+        going = [place for place, token in enumerate(tokens) if token not in model.stop_tokens]
         if not going or step + 1 == sampling.max_tokens:
             break
         active = active[going]
-        decoder.advance(going, tokens[going].tolist())
+        grown, branches = _distinct([(branches[place], tokens[place]) for place in going])
+        decoder.advance([parent for parent, _ in grown], [token for _, token in grown])
     return [tuple(completion) for completion in completions]
 
 
+def _distinct(items: Sequence[Item]) -> tuple[list[Item], list[int]]:
+    """The distinct items, and where each item is among them."""
+    places: dict[Item, int] = {}
+    found = [places.setdefault(item, len(places)) for item in items]
+    return list(places), found
+
+
 class Decoder(Protocol):
+    # For each branch's next token.
     logits_RV: Tensor
 
-    def advance(self, kept_rows: list[int], tokens: list[int]) -> None: ...
+    def advance(self, parents: list[int], tokens: list[int]) -> None:
+        """The new branches are these old ones, each with a token added."""
 
 
 class CachedDecoder:
-    """Reads each distinct prompt once, and copies its cache to the rows that share it."""
-
     def __init__(self, model: Model, prompts: Sequence[Tokens]) -> None:
         self._model = model
-        distinct = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
-        width = max(map(len, distinct))
-        padded = [(0,) * (width - len(prompt)) + prompt for prompt in distinct]
-        self._mask = model.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in distinct])
+        width = max(map(len, prompts))
+        self._mask = model.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
         output = model.forward(
-            model.tensor(padded),
+            model.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]),
             keep=1,
             attention_mask=self._mask,
             position_ids=(self._mask.cumsum(-1) - 1).clamp(min=0),
             use_cache=True,
         )
         self._cache = output["cache" if "cache" in output else "past_key_values"]
-        rows = [distinct[prompt] for prompt in prompts]
-        self.logits_RV: Tensor = output.logits[rows, -1]
-        self._select(rows)
+        self.logits_RV: Tensor = output.logits[:, -1]
 
-    def advance(self, kept_rows: list[int], tokens: list[int]) -> None:
-        if len(kept_rows) < len(self._mask):
-            self._select(kept_rows)
+    def advance(self, parents: list[int], tokens: list[int]) -> None:
+        if parents != list(range(len(self._mask))):
+            index = self._model.tensor(parents)
+            self._cache.reorder_cache(index)
+            self._mask = self._mask[index]
         positions = self._mask.sum(-1, keepdim=True)
         self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
         self.logits_RV = self._model.forward(
@@ -104,11 +113,6 @@ class CachedDecoder:
             use_cache=True,
         ).logits[:, -1]
 
-    def _select(self, rows: list[int]) -> None:
-        index = self._model.tensor(rows)
-        self._cache.reorder_cache(index)
-        self._mask = self._mask[index]
-
 
 class PlainDecoder:
     """For architectures whose cache cannot be padded or copied: slow, and right for any of them."""
@@ -117,10 +121,9 @@ class PlainDecoder:
         self._model = model
         self._read(list(prompts))
 
-    def advance(self, kept_rows: list[int], tokens: list[int]) -> None:
-        self._read([(*self._rows[row], token) for row, token in zip(kept_rows, tokens, strict=True)])
+    def advance(self, parents: list[int], tokens: list[int]) -> None:
+        self._read([(*self._branches[parent], token) for parent, token in zip(parents, tokens, strict=True)])
 
-    def _read(self, rows: list[Tokens]) -> None:
-        self._rows = rows
-        logits = {row: self._model.next_logits(row) for row in dict.fromkeys(rows)}
-        self.logits_RV = torch.stack([logits[row] for row in rows])
+    def _read(self, branches: list[Tokens]) -> None:
+        self._branches = branches
+        self.logits_RV = torch.stack([self._model.next_logits(branch) for branch in branches])

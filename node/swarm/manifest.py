@@ -148,6 +148,10 @@ class Manifest(Section):
     admission: Literal["invite", "allowlist", "open"] = Field(
         default="invite", description="Who may join: `invite` holders, the `allowlist`, or anyone (`open`)."
     )
+    inviters: Literal["founder", "members"] = Field(
+        default="founder",
+        description="Whose invites count. With `members`, any one of them can invite keys of its own until it has a quorum.",
+    )
     allowlist: list[Annotated[str, AfterValidator(checked_peer_id)]] = Field(
         default=[], max_length=4096, description='The peer ids that `admission = "allowlist"` admits.'
     )

@@ -23,6 +23,12 @@ class Roster:
     def knows(self, peer: PeerId) -> bool:
         return peer in self.members or peer in self.departed
 
+    def may_invite(self, peer: PeerId) -> bool:
+        """Whoever invites is trusted to keep the liars below f, since keys cost nothing."""
+        return peer == self.genesis.founder or (
+            self.genesis.manifest.inviters == "members" and peer in self.members
+        )
+
     def admit(self, peer: PeerId, credential: bytes) -> Ticket | None:
         """The ticket that joining would spend, if any. Raises Refused for a peer that may not join."""
         manifest = self.genesis.manifest
@@ -33,8 +39,10 @@ class Roster:
                 raise Refused(Reason.STRANGER, f"{peer} is not on this swarm's allowlist")
             return None
         ticket = proven_ticket(credential, self.genesis.swarm, peer)
-        if not self.knows(ticket.inviter):
-            raise Refused(Reason.STRANGER, "the invite was not made by a member")
+        if not self.may_invite(ticket.inviter):
+            raise Refused(
+                Reason.STRANGER, f"the invite's maker may not invite (inviters = {manifest.inviters})"
+            )
         if self.ticket_uses.get(ticket, 0) >= ticket.uses:
             raise Refused(Reason.STRANGER, "the invite is used up; ask for another")
         return ticket
