@@ -4,7 +4,7 @@ from dgrpo.node.swarm.blocks import Commit, encode_vote, make_block
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.genesis import make_genesis
 from dgrpo.node.swarm.identity import Key
-from dgrpo.node.swarm.invites import make_invite
+from dgrpo.node.swarm.invites import Join, encode_join, make_invite
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.messages import Kind, digest_of, sign
 from dgrpo.node.swarm.records import Mark, Report, Verdict, encode_report
@@ -17,9 +17,9 @@ def signed(chain, key, kind, body=b"", view=0):
     return sign(key, chain.genesis.swarm, chain.height, kind, body, view)
 
 
-def join(chain, key, invite=None):
+def join(chain, key, invite=None, last_round=99):
     invite = invite or make_invite(KEYS[0], chain.genesis.swarm, ADDRESSES)
-    return signed(chain, key, Kind.JOIN, invite.credential(key.peer_id))
+    return signed(chain, key, Kind.JOIN, encode_join(Join(invite.credential(key.peer_id), last_round)))
 
 
 def founded(members=4, **settings):

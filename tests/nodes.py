@@ -72,7 +72,7 @@ class Node:
         raise AssertionError(f"gave up waiting, at {self.status()}\n{self.log}")
 
     def invite(self, uses=1):
-        return invite_text(self.home, self.until(lambda status: status.admitted), uses)
+        return invite_text(self.home, self.until(lambda status: status.may_invite), uses)
 
     def wait(self):
         return self.process.wait(PATIENCE)

@@ -3,9 +3,9 @@ from dataclasses import replace
 import pytest
 from chains import ADDRESSES, KEYS, block_of, commit_of, founded, join, report, signed
 
-from dgrpo.node.swarm.blocks import decode_commit, encode_vote, make_block
+from dgrpo.node.swarm.blocks import encode_vote, make_block
 from dgrpo.node.swarm.chain import JOIN_WINDOW, Chain
-from dgrpo.node.swarm.invites import make_invite
+from dgrpo.node.swarm.invites import Join, encode_join, make_invite
 from dgrpo.node.swarm.messages import Kind, Refused
 
 A, B, C, D, E, F = KEYS[:6]
@@ -35,7 +35,7 @@ def test_two_signed_contributions_void_both_and_two_reports_do_not_count():
     twice = tuple(signed(chain, D, Kind.CONTRIBUTION, body) for body in (b"work", b"other"))
     block = block_of(chain, faults=[twice])
     assert set(chain.outcomes(block)) == {A.peer_id, B.peer_id, C.peer_id}
-    assert decode_commit(commit_of(chain, block).to_wire(), chain.genesis.swarm).block.digest == block.digest
+    assert chain.read_commit(commit_of(chain, block).to_wire()).block.digest == block.digest
 
     framed = (twice[0], signed(chain, C, Kind.CONTRIBUTION, b"other"))
     reports = (report(chain, D, [A]), report(chain, D, [B]))
@@ -76,16 +76,36 @@ def test_an_invite_admits_as_many_keys_as_it_was_made_for():
         chain.roster.admit(D.peer_id, invite.credential(D.peer_id))
 
 
-def test_a_credential_is_no_use_to_another_key_and_only_members_invite():
+def test_a_credential_is_no_use_to_another_key_or_swarm():
     chain = founded()
     with pytest.raises(Refused, match="secret is wrong"):
-        chain.roster.admit(F.peer_id, join(chain, E).body)
-    with pytest.raises(Refused, match="not made by a member"):
-        chain.roster.admit(F.peer_id, make_invite(E, chain.genesis.swarm, ADDRESSES).credential(F.peer_id))
+        chain.roster.admit(F.peer_id, make_invite(A, chain.genesis.swarm, ADDRESSES).credential(E.peer_id))
     with pytest.raises(Refused, match="not made for this swarm"):
         chain.roster.admit(F.peer_id, make_invite(A, bytes(32), ADDRESSES).credential(F.peer_id))
     with pytest.raises(Refused, match="admits by invite"):
         chain.roster.admit(F.peer_id, b"")
+
+
+@pytest.mark.parametrize(("inviters", "allowed"), [("founder", [A]), ("members", [A, B])])
+def test_only_the_manifests_inviters_invite(inviters, allowed):
+    chain = founded(3, inviters=inviters)
+    chain = chain.after(block_of(chain, leaves=[signed(chain, key, Kind.LEAVE) for key in (A, C)]))
+    for inviter in (A, B, C, E):
+        credential = make_invite(inviter, chain.genesis.swarm, ADDRESSES).credential(F.peer_id)
+        if inviter in allowed:
+            assert chain.roster.admit(F.peer_id, credential).inviter == inviter.peer_id
+        else:
+            with pytest.raises(Refused, match="may not invite"):
+                chain.roster.admit(F.peer_id, credential)
+
+
+def test_a_commit_stuffed_with_copies_is_refused_before_any_is_checked():
+    chain = founded()
+    wire = commit_of(chain, block_of(chain)).to_wire()
+    wire.precommits[0].signature = b""
+    wire.precommits.extend([wire.precommits[1]] * 2)
+    with pytest.raises(Refused, match="more parts"):
+        chain.read_commit(wire)
 
 
 def test_open_and_allowlist_admission():
@@ -104,12 +124,19 @@ def test_a_leaver_may_return_without_an_invite_but_cannot_be_dragged_back():
     assert D.peer_id not in chain.members
     with pytest.raises(Refused, match="before its signer left"):
         chain.after(block_of(chain, joins=[old_request]))
-    assert D.peer_id in chain.after(block_of(chain, joins=[signed(chain, D, Kind.JOIN)])).members
+    assert (
+        D.peer_id
+        in chain.after(
+            block_of(chain, joins=[signed(chain, D, Kind.JOIN, encode_join(Join(b"", 99)))])
+        ).members
+    )
 
 
 def test_a_request_to_join_goes_stale():
     chain = founded(1)
     request = join(chain, B)
+    with pytest.raises(Refused, match="another round"):
+        chain.with_join(chain.roster, join(chain, B, last_round=0))
     for _ in range(JOIN_WINDOW + 1):
         chain = chain.after(block_of(chain))
     with pytest.raises(Refused, match="another round"):

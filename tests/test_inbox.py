@@ -1,12 +1,14 @@
 import pytest
-from chains import KEYS, block_of, commit_of, founded, join, report, signed
+from chains import ADDRESSES, KEYS, block_of, commit_of, founded, join, report, signed
 from hypothesis import given
 from hypothesis import strategies as st
 
+from dgrpo.node.daemon import applicants
 from dgrpo.node.daemon.inbox import MAX_EARLY, Inbox
 from dgrpo.node.daemon.pool import Pool
 from dgrpo.node.swarm.agreement import Step, Vote
 from dgrpo.node.swarm.blocks import encode_proposal, encode_vote, make_block
+from dgrpo.node.swarm.invites import Join, encode_join, make_invite
 from dgrpo.node.swarm.messages import Kind, Reason
 from dgrpo.node.swarm.records import Mark, Report, Verdict, encode_report
 
@@ -73,9 +75,19 @@ def test_a_few_messages_for_the_next_round_wait_for_it():
 
 def test_a_joiner_is_heard_only_about_joining():
     inbox = Inbox(founded(), A.peer_id)
-    assert take(inbox, signed(inbox.chain, E, Kind.JOIN)) == Reason.STRANGER
+    assert take(inbox, signed(inbox.chain, E, Kind.JOIN, encode_join(Join(b"", 9)))) == Reason.STRANGER
     assert take(inbox, join(inbox.chain, E)) is None
     assert take(inbox, signed(inbox.chain, E, Kind.CONTRIBUTION)) == Reason.STRANGER
+
+
+def test_one_invite_holds_one_place_in_the_queue_until_its_request_lapses(monkeypatch):
+    inbox = Inbox(founded(), A.peer_id)
+    invite = make_invite(A, inbox.chain.genesis.swarm, ADDRESSES)
+    first, second = (join(inbox.chain, key, invite) for key in KEYS[4:6])
+    assert [take(inbox, each) for each in (first, second, first)] == [None, Reason.SURPLUS, None]
+    assert inbox.applicants.admissible(inbox.chain) == [first]
+    monkeypatch.setattr(applicants, "REQUEST_LIFE", 0)
+    assert inbox.applicants.admissible(inbox.chain) == []
 
 
 def test_a_forged_commit_is_dropped_and_a_true_one_taken():

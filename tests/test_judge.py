@@ -19,6 +19,7 @@ import pytest
 import torch
 
 from dgrpo.node import plugins
+from dgrpo.node.cli.options import local_judge
 from dgrpo.node.errors import InputError
 from dgrpo.node.judging import endpoint
 from dgrpo.node.judging.criticism import write_criticisms
@@ -31,7 +32,7 @@ from dgrpo.node.lab.train_judge import held_out_accuracy, train_judge
 from dgrpo.node.policy.loading import load_model
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round.drills import Case, DefenseContext
-from dgrpo.node.round.local import LocalJudge
+from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.manifest import JudgeSettings, SamplingSettings
 from dgrpo.node.tasks.task import Row
 
@@ -389,8 +390,9 @@ def test_the_key_is_never_logged(status, monkeypatch, caplog):
     "wrong", [{"url": "no scheme"}, {"url": "http://"}, {"batch": 0}, {"timeout": 0.0}, {"retries": -1}]
 )
 def test_bad_local_settings_are_named(wrong):
-    with serving(lambda *_: ACCEPT) as server, pytest.raises(InputError, match=f"--judge-{min(wrong)}"):
-        remote(**{"url": server.url} | wrong)
+    ((key, value),) = wrong.items()
+    with pytest.raises(InputError, match=f"--judge.* {key}"):
+        remote(**dict(local_judge([f"{key}={value}"])))
 
 
 def test_against_transformers_serve(tmp_path):

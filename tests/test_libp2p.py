@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 from hivemind.dht.routing import DHTID
+from hivemind.dht.storage import DictionaryDHTValue
 from hivemind.p2p import PeerID
 from hivemind.utils.serializer import MSGPackSerializer
 from rogue import open_rogue
@@ -15,6 +16,7 @@ from dgrpo.node.daemon.waiting import alongside
 from dgrpo.node.errors import Halt
 from dgrpo.node.net.directory import make_record, record_key
 from dgrpo.node.net.libp2p import Unreachable
+from dgrpo.node.net.tunnel import PROTOCOL, STREAMS_PER_PEER
 
 SWARM = bytes(32)
 ELSEWHERE = ["/ip4/127.0.0.1/tcp/1"]
@@ -70,6 +72,38 @@ def test_the_dht_stores_only_a_peers_own_signed_and_expiring_record(tmp_path):
             assert not await stored(forger, record(soon), soon, subkey="wipes the plain value")
             assert not await stored(forger, b"\xc1 is not msgpack", soon)
             assert await stored(forger, record(soon), soon)
+
+    asyncio.run(scenario())
+
+
+def test_an_empty_dictionary_cannot_hide_a_record(tmp_path):
+    async def scenario():
+        async with two_peers(tmp_path) as (victim, forger):
+            key, soon = record_key(SWARM, victim.key.peer_id), time.time() + 60
+            record = make_record(victim.key, SWARM, ELSEWHERE, soon)
+            await victim.network.host.put(key, record, soon)
+            forger.network.host._dht.protocol.storage.store(
+                DHTID.generate(source=key), DictionaryDHTValue(), soon + 1e9
+            )
+            assert await victim.network.host.get(key) == record
+
+    asyncio.run(scenario())
+
+
+def test_a_peer_gets_only_a_few_streams(tmp_path):
+    async def scenario():
+        async with two_peers(tmp_path) as (first, second):
+
+            async def greet(reader, writer):
+                writer.write(b"!")
+                await reader.read()
+
+            tunnel = first.network.tunnel
+            server = await asyncio.start_unix_server(greet, tunnel.server_target.removeprefix("unix:"))
+            await tunnel.accept_calls(lambda _: False)
+            streams = [await second.network.host.open_stream(first.key.peer_id, PROTOCOL) for _ in range(9)]
+            assert b"".join([await reader.read(1) for reader, _ in streams]) == b"!" * STREAMS_PER_PEER
+            server.close()
 
     asyncio.run(scenario())
 

@@ -10,7 +10,7 @@ from dgrpo.node.net.rpc import Denied
 from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.swarm.blocks import encode_vote
 from dgrpo.node.swarm.identity import short
-from dgrpo.node.swarm.invites import decode_invite
+from dgrpo.node.swarm.invites import Join, decode_invite, encode_join
 from dgrpo.node.swarm.limits import request_bytes
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.messages import Height, Kind, Refused
@@ -25,9 +25,11 @@ async def misbehave(folder, invite, founder, honest):
         open_rogue(folder / "stranger", invite.swarm, invite.addresses) as stranger,
     ):
         peers = [(await until(node, lambda _: True)).peer_id for node in honest]
-        assert await member.push(
-            target, member.signed(Kind.JOIN, invite.credential(member.key.peer_id), 0)
-        ) == [""]
+        request = encode_join(Join(invite.credential(member.key.peer_id), 0))
+        assert await member.push(target, member.signed(Kind.JOIN, request, 0)) == [""]
+        while founder.status().members < 4:
+            await asyncio.sleep(1)
+            await member.push(target, member.signed(Kind.JOIN, request, 0))
         for index, peer in enumerate(peers):
             # The others' addresses come from the DHT.
             version = bytes([index % 2]) * 32

@@ -10,7 +10,7 @@ from dgrpo.node.policy.loading import load_model, with_shortcuts
 from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round.assembly import build_trainer
-from dgrpo.node.round.local import Local, published
+from dgrpo.node.store.local import Local, published
 from dgrpo.node.swarm.manifest import Manifest
 
 _ATTENTION = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}

@@ -12,7 +12,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.lab.experiment import experiment_path, read_experiment, shipped_names
 from dgrpo.node.lab.sweep import Sweep
 from dgrpo.node.lab.tables import cell, columns_of
-from dgrpo.node.round.local import Local
+from dgrpo.node.store.local import Local
 
 
 def experiment(

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgrpo.node.cli.watch import invite_text
-from dgrpo.node.daemon.status import Status
+from dgrpo.node.daemon.status import WAITING_TO_JOIN, Status
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.lab.results import (
     ModelResult,
@@ -156,7 +156,15 @@ class LocalSwarm:
                 last = node.log_file.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
                 cause = last.removeprefix("error: ") if code > 0 else f"ended by signal {-code}"
                 raise (InputError if code == 2 else Halt)(f"{node.name}: {cause}")
+        if codes[self._nodes[0].name] == 0:
+            self._require_nobody_left_behind()
         return None in codes.values()
+
+    def _require_nobody_left_behind(self) -> None:
+        for node in self._nodes:
+            now = node.status()
+            if now is None or (not now.member and now.state.startswith(WAITING_TO_JOIN)):
+                raise Halt(f"the swarm finished before {node.name} could join; raise min_members")
 
     def _new_log_lines(self, node: LocalNode) -> list[str]:
         with node.log_file.open("rb") as file:

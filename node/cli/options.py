@@ -7,7 +7,7 @@ from pydantic import ValidationError
 from typer import Option
 
 from dgrpo.node.errors import InputError
-from dgrpo.node.round.local import LocalJudge
+from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.store.manifest_file import parse_assignments, parse_names
 from dgrpo.node.swarm.manifest import bad_value
 from dgrpo.node.swarm.presets import DEFAULT_PRESET, PRESETS

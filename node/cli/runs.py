@@ -16,7 +16,7 @@ from dgrpo.node.cli.terminal import showing_progress
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.results import mean_result
 from dgrpo.node.lab.scenario import make_scenario
-from dgrpo.node.round.local import Local
+from dgrpo.node.store.local import Local
 from dgrpo.node.store.manifest_file import parse_names, read_settings, with_full_paths, write_manifest
 from dgrpo.node.swarm.manifest import MAX_MEMBERS, Manifest
 

@@ -17,10 +17,10 @@ from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import local_folder
-from dgrpo.node.round.local import Local, existing_file, published
 from dgrpo.node.round.measures import RoundSummary, total
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
+from dgrpo.node.store.local import Local, existing_file, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short

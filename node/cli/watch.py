@@ -73,8 +73,10 @@ def invite(
 ) -> None:
     """Print an invite, for `start --join`. It holds a secret, so send it privately."""
     now = read_status(home)
-    if not now.admitted:
-        raise InputError("this node is not a member yet, so it cannot invite")
+    if not now.may_invite:
+        raise InputError(
+            'this node may not invite: only the founder may, or any member if inviters = "members"'
+        )
     if not now.running:
         log.warning("this node is stopped; a joiner waits until it runs again")
     text = invite_text(home, now, uses)

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from contextlib import suppress
 
 from dgrpo.node.daemon.checker import Checker
 from dgrpo.node.daemon.inbox import Inbox
@@ -10,19 +9,9 @@ from dgrpo.node.daemon.voice import Voice
 from dgrpo.node.daemon.waiting import alongside
 from dgrpo.node.swarm.agreement import Action, Agreement, Proposal, Timeout
 from dgrpo.node.swarm.blocks import VOTE_KINDS, Block, encode_proposal, encode_vote, make_block
-from dgrpo.node.swarm.messages import Kind, Refused, Signed
+from dgrpo.node.swarm.messages import Kind
 
 log = logging.getLogger(__name__)
-
-
-def admissible_joins(inbox: Inbox) -> list[Signed]:
-    """The waiting requests that can all be granted; two may hold the last use of one invite."""
-    roster, joins = inbox.chain.roster, []
-    for join in inbox.joins.values():
-        with suppress(Refused):
-            roster = inbox.chain.with_join(roster, join)
-            joins.append(join)
-    return joins
 
 
 class Ballot:
@@ -86,7 +75,7 @@ class Ballot:
             pool.chain.parent,
             reports=pool.sound_reports(),
             faults=pool.faults(Kind.CONTRIBUTION) + pool.faults(Kind.REPORT),
-            joins=admissible_joins(self._inbox),
+            joins=self._inbox.applicants.admissible(pool.chain),
             leaves=list(pool.firsts(Kind.LEAVE).values()),
         )
         pool.consider(block)

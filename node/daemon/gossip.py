@@ -13,6 +13,7 @@ from dgrpo.node.net.network import Network
 from dgrpo.node.net.rpc import Client, Denied, open_client
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.limits import reply_bytes
+from dgrpo.node.swarm.manifest import MAX_MEMBERS
 from dgrpo.node.swarm.messages import Height, Refused, Signed
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
@@ -20,6 +21,7 @@ PUSH_BYTES = 2**20
 PULL_EVERY = 1.0
 # A node that is not a member is pushed nothing, so it asks more often.
 FOLLOW_EVERY = 0.2
+FOLLOWER_SILENCE = 10.0
 LOOK_UP_EVERY = 60.0
 
 
@@ -41,6 +43,7 @@ class Gossip:
         self._inbox = inbox
         self._credential = pb.Credential.FromString(credential)
         self.links: dict[PeerId, Link] = {}
+        self._followers: dict[PeerId, tuple[Height, float]] = {}
 
     def push(self, message: Signed) -> None:
         wire = message.to_wire()
@@ -53,7 +56,22 @@ class Gossip:
     def saw_height(self, peer: PeerId, height: Height) -> None:
         if link := self.links.get(peer):
             link.height = height
-            self._inbox.changes.notify()
+        else:
+            self._followers.pop(peer, None)
+            self._followers[peer] = (height, time.monotonic())
+            if len(self._followers) > MAX_MEMBERS:
+                del self._followers[next(iter(self._followers))]
+        self._inbox.changes.notify()
+
+    def followers_before(self, height: Height) -> list[PeerId]:
+        """Peers outside the roster that are still replaying the ledger."""
+        recent = time.monotonic() - FOLLOWER_SILENCE
+        followers = self._followers.items()
+        return [
+            peer
+            for peer, (theirs, at) in followers
+            if theirs < height and at > recent and peer not in self.links
+        ]
 
     async def run(self) -> None:
         tending: dict[PeerId, asyncio.Task[None]] = {}

@@ -5,12 +5,12 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable
 from contextlib import suppress
 
+from dgrpo.node.daemon.applicants import Applicants
 from dgrpo.node.daemon.pool import Pool
 from dgrpo.node.daemon.waiting import Changes
-from dgrpo.node.swarm.blocks import Commit, decode_commit
+from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.identity import PeerId, short
-from dgrpo.node.swarm.manifest import MAX_MEMBERS
 from dgrpo.node.swarm.messages import Kind, Reason, Refused, Signed, verified
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
@@ -28,7 +28,7 @@ class Inbox:
         self.me = me
         self.pool = Pool(chain, me, stored)
         self.changes = Changes()
-        self.joins: dict[PeerId, Signed] = {}
+        self.applicants = Applicants()
         # By caller. Strangers share the key None, since they can make any number of keys.
         self.refusals: dict[PeerId | None, Counter[str]] = defaultdict(Counter)
         self._early: dict[PeerId, list[Signed]] = defaultdict(list)
@@ -56,7 +56,7 @@ class Inbox:
             self.changes.notify()
 
     def count(self, caller: PeerId, reason: Reason) -> None:
-        known = self._expects(caller)
+        known = self.chain.roster.knows(caller)
         counts = self.refusals[caller if known else None]
         counts[reason] += 1
         # Logged at 1, 2, 4, 8..., so that a flood cannot fill the log.
@@ -71,7 +71,6 @@ class Inbox:
 
     def advance(self, chain: Chain) -> None:
         self.pool, self._commit = Pool(chain, self.me), None
-        self.joins = {peer: join for peer, join in self.joins.items() if self._may_join(join)}
         early, self._early = self._early, defaultdict(list)
         for messages in early.values():
             for message in messages:
@@ -85,13 +84,10 @@ class Inbox:
         message = verified(wire, self.chain.genesis.swarm)
         if message.kind == Kind.ADDRESSES:
             raise Refused(Reason.MALFORMED, "address records belong in the DHT")
-        if message.kind != Kind.JOIN:
+        if message.kind == Kind.JOIN:
+            self.applicants.hear(self.chain, message)
+        else:
             self._place(message)
-            return
-        self.chain.with_join(self.chain.roster, message)
-        if message.signer not in self.joins and len(self.joins) >= MAX_MEMBERS:
-            raise Refused(Reason.SURPLUS)
-        self.joins[message.signer] = message
 
     def _place(self, message: Signed) -> None:
         if not self._expects(message.signer):
@@ -104,7 +100,13 @@ class Inbox:
             raise Refused(Reason.LATE if straggler else Reason.OTHER_ROUND)
         if message.height > height:
             early = self._early[message.signer]
-            if message.height.round > height.round + 1 or len(early) >= MAX_EARLY:
+            # What is not held now is pulled when its height opens.
+            if (
+                message.height.round > height.round + 1
+                or message.signer not in self.chain.members
+                or len(message.body) > self.chain.size_limit(message.kind, message.signer)
+                or len(early) >= MAX_EARLY
+            ):
                 raise Refused(Reason.EARLY)
             early.append(message)
         elif message.signer in self.chain.members:
@@ -113,24 +115,15 @@ class Inbox:
             raise Refused(Reason.STRANGER)
 
     def _expects(self, peer: PeerId) -> bool:
-        return self.chain.roster.knows(peer) or peer in self.joins
-
-    def _may_join(self, join: Signed) -> bool:
-        try:
-            self.chain.with_join(self.chain.roster, join)
-        except Refused:
-            return False
-        return True
+        return self.chain.roster.knows(peer) or peer in self.applicants
 
     def _fetched_commit(self) -> Commit | None:
         if not self._fetched:
             return None
         peer, wire = self._fetched.popleft()
         try:
-            commit = decode_commit(wire, self.chain.genesis.swarm)
-            self.chain.check_commit(commit)
+            return self.chain.read_commit(wire)
         except Refused as refusal:
             self.count(peer, refusal.reason)
             self._fetched.clear()
             return None
-        return commit

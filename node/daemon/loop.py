@@ -5,10 +5,12 @@ import logging
 import time
 from dataclasses import dataclass, field
 
+from dgrpo.node.daemon.applicants import ASK_EVERY, REQUEST_LIFE
 from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.replica import Replica
+from dgrpo.node.daemon.status import WAITING_TO_JOIN
 from dgrpo.node.daemon.turn import Turn
 from dgrpo.node.daemon.voice import Voice
 from dgrpo.node.daemon.waiting import alongside
@@ -16,15 +18,15 @@ from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.round.drills import Attack
 from dgrpo.node.store.ledger import Ledger
 from dgrpo.node.swarm.blocks import Commit
-from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.chain import JOIN_WINDOW, Chain
 from dgrpo.node.swarm.identity import short
+from dgrpo.node.swarm.invites import Join
 from dgrpo.node.swarm.messages import Kind, Refused
 
 log = logging.getLogger(__name__)
 
 # A follower this close to a member has caught up.
 CAUGHT_UP_ROUNDS = 2
-ASK_AGAIN = 2.0
 
 
 @dataclass
@@ -40,6 +42,7 @@ class RoundLoop:
     last_round: float
     # When a node that was asked to stop gives up on leaving politely.
     _leave_by: float | None = field(default=None, init=False)
+    _request_lapses: float = field(default=0.0, init=False)
     _round_seconds: float = field(default=0.0, init=False)
 
     async def run(self) -> None:
@@ -72,10 +75,14 @@ class RoundLoop:
 
         def behind() -> list[str]:
             links = self.gossip.links.items()
-            return [peer for peer, link in links if not link.trouble and (link.height or (-1,)) < height]
+            members = [peer for peer, link in links if not link.trouble and (link.height or (-1,)) < height]
+            return members + self.gossip.followers_before(height)
 
         self.monitor.waiting(lambda: f"waiting for {self.monitor.names(behind())} to finish the round")
-        await self.inbox.changes.until(lambda: not behind(), self._grace)
+        deadline = time.monotonic() + self._grace
+        while behind() and time.monotonic() < deadline:
+            # A follower that has finished just falls silent, which changes nothing to wake up on.
+            await self.inbox.changes.until(lambda: not behind(), timeout=0.5)
 
     @property
     def _grace(self) -> float:
@@ -92,7 +99,10 @@ class RoundLoop:
         if self._leave_by is None:
             return False
         members = self.inbox.chain.members
-        return self.inbox.me not in members or len(members) == 1 or time.monotonic() >= self._leave_by
+        if self.inbox.me not in members:
+            # A request to join may yet be granted, and then this node has to leave like any member.
+            return time.monotonic() >= self._request_lapses
+        return len(members) == 1 or time.monotonic() >= self._leave_by
 
     async def _give_notice(self) -> None:
         round_number = self.inbox.chain.height.round
@@ -113,16 +123,19 @@ class RoundLoop:
             answering = [link for link in links.values() if link.denied or not link.trouble]
             return bool(answering) and all(link.denied for link in answering)
 
-        self.monitor.waiting(lambda: f"waiting to join; asking {self.monitor.names(links)}")
+        self.monitor.waiting(lambda: f"{WAITING_TO_JOIN}; asking {self.monitor.names(links)}")
         while True:
             await self.inbox.changes.until(lambda: caught_up() or shut_out())
             if shut_out():
                 raise InputError(
                     f"refused by {self.monitor.names(peer for peer in links if links[peer].denied)}"
                 )
-            if chain.height.round < self.last_round or chain.height.round == 0:
-                self.voice.ask_to_join(self.credential)
-            await asyncio.sleep(ASK_AGAIN)
+            # Admitted any later, it would have no round left in which to give notice.
+            latest = max(0, min(chain.height.round + JOIN_WINDOW, self.last_round - 1))
+            if chain.height.round <= latest and not self._leave_by:
+                self.voice.ask_to_join(Join(self.credential, int(latest)))
+                self._request_lapses = time.monotonic() + REQUEST_LIFE + ASK_EVERY
+            await asyncio.sleep(ASK_EVERY)
 
     def _append(self, chain: Chain, commit: Commit) -> None:
         try:

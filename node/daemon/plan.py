@@ -7,8 +7,8 @@ from typing import Any
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.round.drills import NO_DRILLS
-from dgrpo.node.round.local import Local
 from dgrpo.node.store.home import Home
+from dgrpo.node.store.local import Local
 from dgrpo.node.swarm.invites import Invite
 from dgrpo.node.swarm.manifest import Manifest
 

@@ -75,6 +75,19 @@ class Pool:
     def sound_reports(self) -> list[Signed]:
         return [versions[0] for versions in self._versions[Kind.REPORT].values() if len(versions) == 1]
 
+    def latest_voters(self) -> set[PeerId]:
+        """Who has voted in the step that this member is waiting on."""
+        view = self.agreement.view if self.agreement else 0
+        prevoters, precommitters = (
+            {
+                signer
+                for signer, votes in self._versions[kind].items()
+                if any(vote.view == view for vote in votes)
+            }
+            for kind in (Kind.PREVOTE, Kind.PRECOMMIT)
+        )
+        return precommitters or prevoters
+
     def contributions_for(self, block: Block) -> tuple[Signed, ...] | None:
         """Those that the block names, or None while one is still to be pulled."""
         named = self._named[block.digest]
@@ -116,4 +129,4 @@ class Pool:
         if digest and digest not in self.blocks:
             self.blocks[digest] = None
             with suppress(Refused):
-                self.consider(proposed_block(proposal))
+                self.consider(proposed_block(proposal, len(self.chain.members)))

@@ -63,5 +63,8 @@ class SwarmService:
             reply.messages.extend(within(sorted(lacking, key=pb.Signed.ByteSize), limit, MAX_PULLED))
         return reply
 
+    def knows(self, peer: PeerId) -> bool:
+        return self._inbox.chain.roster.knows(peer)
+
     def count_refusal(self, caller: PeerId, reason: Reason) -> None:
         self._inbox.count(caller, reason)

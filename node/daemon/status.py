@@ -7,6 +7,8 @@ from pydantic import BaseModel
 from dgrpo.node.round.measures import Evaluation
 from dgrpo.node.swarm.identity import PeerId
 
+WAITING_TO_JOIN = "waiting to join"
+
 
 class PeerStatus(BaseModel):
     peer_id: PeerId
@@ -36,8 +38,8 @@ class Status(BaseModel):
     weights_digest: str
     members: int
     tolerated_liars: int
-    # Whether this node is or has been a member, and so may invite.
-    admitted: bool
+    member: bool
+    may_invite: bool
     addresses: list[str]
     # Of the last round's completions.
     reward: float | None

@@ -5,7 +5,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from dgrpo.node.daemon.ballot import Ballot, admissible_joins
+from dgrpo.node.daemon.ballot import Ballot
 from dgrpo.node.daemon.checker import Checker
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.monitor import Monitor
@@ -43,7 +43,7 @@ class Turn:
 
     async def _gather_founders(self) -> None:
         def lacking() -> int:
-            present = len(self.inbox.chain.members) + len(admissible_joins(self.inbox))
+            present = len(self.inbox.chain.members) + len(self.inbox.applicants.admissible(self.inbox.chain))
             return self.inbox.chain.genesis.manifest.min_members - present
 
         self.monitor.waiting(lambda: f"waiting for {lacking()} more to join (min_members)")
@@ -91,7 +91,7 @@ class Turn:
     async def _agree(self) -> None:
         pool = self.inbox.pool
         assert pool.agreement, "only a member takes a turn"
-        self.monitor.waiting(lambda: self._awaiting("agreement", pool.firsts(Kind.PREVOTE)))
+        self.monitor.waiting(lambda: self._awaiting("agreement", pool.latest_voters()))
         await Ballot(self.inbox, pool.agreement, self.voice, self.checker).run()
 
     @property

@@ -5,6 +5,7 @@ from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.pool import Pool
 from dgrpo.node.store.ledger import Ledger
 from dgrpo.node.swarm.identity import Key
+from dgrpo.node.swarm.invites import Join, encode_join
 from dgrpo.node.swarm.messages import Kind, Signed, sign
 
 
@@ -33,8 +34,8 @@ class Voice:
         self._gossip.push(message)
         self._inbox.changes.notify()
 
-    def ask_to_join(self, credential: bytes) -> None:
-        self._gossip.push(self._signed(Kind.JOIN, credential))
+    def ask_to_join(self, join: Join) -> None:
+        self._gossip.push(self._signed(Kind.JOIN, encode_join(join)))
 
     def _signed(self, kind: Kind, body: bytes, view: int = 0) -> Signed:
         chain = self._inbox.chain

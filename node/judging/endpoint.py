@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import math
 import os
 import re
 import time
@@ -14,7 +13,7 @@ import httpx2
 
 from dgrpo.node.errors import InputError, first_line
 from dgrpo.node.judging.prompt import Decision, Submission, Undecided, judge_chat, read_decision
-from dgrpo.node.round.local import LocalJudge
+from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.manifest import JudgeSettings
 
 KEY_VARIABLE = "DGRPO_JUDGE_KEY"
@@ -41,10 +40,8 @@ class _NoAnswer(Exception):
 
 class Endpoint:
     def __init__(self, settings: JudgeSettings, local: LocalJudge) -> None:
-        if local.batch < 1 or local.retries < 0 or not 0 < local.timeout < math.inf:
-            raise InputError("--judge-batch and --judge-timeout must be above 0, --judge-retries at least 0")
         if not local.model and _PATH_LIKE.search(settings.model):
-            raise InputError(f"judge.model {settings.model!r:.80} is a path; name it with --judge-model")
+            raise InputError(f"judge.model {settings.model!r:.80} is a path; name it with --judge model=PATH")
         self._key = os.environ.get(KEY_VARIABLE, "").strip()
         if not re.fullmatch(r"[!-~]*", self._key):
             raise InputError(f"{KEY_VARIABLE} holds characters that a key cannot have")
@@ -125,7 +122,9 @@ class Endpoint:
                     if len(body) > MAX_REPLY_BYTES:
                         raise _NoAnswer("its reply is too large", retry=False)
         except TimeoutError:
-            raise _NoAnswer(f"it did not answer within {self._local.timeout:g} s (--judge-timeout)") from None
+            raise _NoAnswer(
+                f"it did not answer within {self._local.timeout:g} s (--judge timeout=SECONDS)"
+            ) from None
         except httpx2.HTTPError as error:
             raise _NoAnswer(
                 f"{self._url.netloc.decode()} is unreachable", self._quoted(first_line(error))
@@ -179,6 +178,6 @@ def _completions_url(given: str) -> httpx2.URL:
     except httpx2.InvalidURL:
         url = httpx2.URL()
     if url.scheme not in ("http", "https") or not url.host or not 0 < (url.port or 80) < 2**16:
-        raise InputError("--judge-url must be an http or https URL, such as http://127.0.0.1:8000/v1")
+        raise InputError("--judge url must be an http or https URL, such as http://127.0.0.1:8000/v1")
     base = url.path.rstrip("/").removesuffix("/chat/completions") if url.path.strip("/") else "/v1"
     return url.copy_with(path=f"{base}/chat/completions")

@@ -1,14 +1,12 @@
 """Finds and loads a local judge's model."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
-import transformers
-from safetensors import SafetensorError
-from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers import GenerationConfig
 
-from dgrpo.node.errors import InputError, first_line
+from dgrpo.node.errors import InputError
+from dgrpo.node.policy.loading import read_model
 from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.source import local_folder, named_folder
 
@@ -24,30 +22,15 @@ def judge_folder(manifest_name: str, own_name: str | None) -> Path:
     try:
         return (local_folder(own_name) if own_name else None) or named_folder(name)
     except InputError as error:
-        hint = "" if own_name else "; name a folder with --judge-model, or an endpoint with --judge-url"
-        raise InputError(f"{'--judge-model' if own_name else 'judge.model'}: {error}{hint}") from None
+        hint = (
+            "" if own_name else "; name a folder with --judge model=PATH, or an endpoint with --judge url=URL"
+        )
+        raise InputError(f"{'--judge model' if own_name else 'judge.model'}: {error}{hint}") from None
 
 
 def load_judge_model(folder: Path, device: torch.device) -> Model:
     """In its stored dtype, unlike a policy: a judge is large, and members need not match its bits."""
-    transformers.logging.set_verbosity_error()
-    transformers.logging.disable_progress_bar()
-    try:
-        # A peer's manifest may have named this model, so it gets to run no code and no pickle.
-        loaded: Any = AutoModelForCausalLM.from_pretrained(
-            folder, dtype="auto", use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
-        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
-    except (OSError, ValueError, SafetensorError) as error:
-        raise InputError(f"cannot load a judge from {folder}: {first_line(error)}") from None
-    network, found = loaded
-    if found["missing_keys"]:
-        raise InputError(f"the judge in {folder} lacks weights, such as {min(found['missing_keys'])}")
-    configured = network.generation_config.eos_token_id
-    stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
-    stop_tokens = tuple(dict.fromkeys(token for token in stops if token is not None))
-    if not stop_tokens:
-        raise InputError(f"the judge in {folder} has no end-of-sequence token")
+    model = read_model(folder, device, "auto")
     # Decoding is for the manifest to set, not the model's folder.
-    network.generation_config = GenerationConfig()
-    return Model(network.to(device).eval(), tokenizer, stop_tokens)
+    model.network.generation_config = GenerationConfig()
+    return model

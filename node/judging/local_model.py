@@ -17,8 +17,6 @@ _TOO_LONG = Undecided("the prompt and criticism do not fit its context")
 
 class LocalModel:
     def __init__(self, model: Model, settings: JudgeSettings, batch: int) -> None:
-        if batch < 1:
-            raise InputError(f"--judge-batch must be at least 1, not {batch}")
         self._model = model
         self._batch = batch
         self._context = model.context_size or 2**31

@@ -11,7 +11,7 @@ import torch
 from dgrpo.node.judging.loading import judge_folder, load_judge_model
 from dgrpo.node.judging.local_model import LocalModel
 from dgrpo.node.judging.prompt import Decision, Submission, Undecided
-from dgrpo.node.round.local import LocalJudge
+from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.manifest import JudgeSettings
 
 log = logging.getLogger(__name__)

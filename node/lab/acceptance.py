@@ -9,8 +9,8 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.round.assembly import attack_to_run, build_trainer
 from dgrpo.node.round.drills import Case, Reviewer, Writer
-from dgrpo.node.round.local import Local, published
 from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.store.local import Local, published
 from dgrpo.node.swarm.deal import derived_seed
 
 

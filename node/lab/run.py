@@ -18,11 +18,11 @@ from dgrpo.node.round.assembly import attack_to_run, build_trainer
 from dgrpo.node.round.checking import check
 from dgrpo.node.round.contributing import contribute
 from dgrpo.node.round.drills import Attack
-from dgrpo.node.round.local import Local, published
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.measuring import evaluate
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.round.updating import apply_round
+from dgrpo.node.store.local import Local, published
 from dgrpo.node.swarm.deal import Deal, deal
 from dgrpo.node.swarm.identity import Key, PeerId
 from dgrpo.node.swarm.messages import digest_of

@@ -10,7 +10,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.lab.results import Role
 from dgrpo.node.policy.source import local_folder
 from dgrpo.node.round.drills import NO_DRILLS
-from dgrpo.node.round.local import Local, published
+from dgrpo.node.store.local import Local, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.manifest import Manifest
 

@@ -14,9 +14,9 @@ from pydantic import BaseModel
 
 from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.paths import user_path
-from dgrpo.node.round.local import Local
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import read_stored
+from dgrpo.node.store.local import Local
 
 log = logging.getLogger(__name__)
 

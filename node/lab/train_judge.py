@@ -21,7 +21,7 @@ from dgrpo.node.judging.prompt import NO, YES, Submission
 from dgrpo.node.judging.review import build_review
 from dgrpo.node.lab.judge_text import CRITICISMS, SOUND, Lesson, lessons
 from dgrpo.node.lab.warm_words import ASSISTANT, END, UNKNOWN, USER, VOCABULARY, build_tokenizer
-from dgrpo.node.round.local import LocalJudge
+from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.manifest import JudgeSettings
 
 SEED = 0

@@ -8,8 +8,8 @@ from random import Random
 
 from dgrpo.node.lab.warm_words import COMMON_WORDS, RARE_WORDS
 from dgrpo.node.tasks.arithmetic import RESULTS, Problem, Step, training_problems
+from dgrpo.node.tasks.code import CODE_REQUEST
 
-CODE_REQUEST = "use Python"
 CODE_SHARE = 0.2
 CARELESS_SHARE = 0.4
 

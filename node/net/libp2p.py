@@ -79,11 +79,13 @@ class Host:
 
     async def put(self, key: bytes, value: bytes, expires: float) -> None:
         with suppress(TimeoutError):
-            await asyncio.wait_for(self._dht.store(key, value, expires), DHT_TIMEOUT)
+            async with asyncio.timeout(DHT_TIMEOUT):
+                await self._dht.store(key, value, expires)
 
     async def get(self, key: bytes) -> bytes | None:
         try:
-            found = await asyncio.wait_for(self._dht.get(key, latest=True), DHT_TIMEOUT)
+            async with asyncio.timeout(DHT_TIMEOUT):
+                found = await self._dht.get(key, latest=True)
         except TimeoutError:
             return None
         return found.value if found and isinstance(found.value, bytes) else None
@@ -116,6 +118,8 @@ async def open_host(key_file: Path, listen: Sequence[str], rule: RecordRule) -> 
     try:
         p2p._client.control._pending_calls = _UnfinishedCalls()
         dht = await DHTNode.create(p2p=p2p, record_validator=_Validator(rule))
+        # An empty dictionary never meets the validator, and with a far expiry it would hide the real record.
+        dht.protocol._validate_dictionary = lambda *_: False
         yield Host(p2p, dht)
     finally:
         await p2p.shutdown()

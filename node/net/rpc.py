@@ -38,6 +38,8 @@ class Service(Protocol):
 
     def pull(self, caller: PeerId, request: pb.PullRequest) -> pb.PullReply: ...
 
+    def knows(self, peer: PeerId) -> bool: ...
+
     def count_refusal(self, caller: PeerId, reason: Reason) -> None: ...
 
 
@@ -110,7 +112,7 @@ async def serving(tunnel: Tunnel, service: Service, request_limit: int) -> Async
     server.add_insecure_port(tunnel.server_target)
     await server.start()
     try:
-        await tunnel.accept_calls()
+        await tunnel.accept_calls(service.knows)
         yield
     finally:
         await asyncio.shield(server.stop(grace=1))

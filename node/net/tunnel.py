@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 import socket
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,6 +14,9 @@ from dgrpo.node.net.libp2p import Host, Stream, Unreachable
 from dgrpo.node.swarm.identity import PeerId
 
 PROTOCOL = "/dgrpo/grpc/1"
+# Each stream costs descriptors, and an honest peer needs one.
+STREAMS_PER_PEER = 4
+STRANGER_STREAMS = 32
 _CHUNK = 2**16
 
 
@@ -33,9 +36,19 @@ class Tunnel:
         """Who is behind a call, given its `context.peer()`."""
         return self._callers.get(grpc_peer.rpartition("/")[2])
 
-    async def accept_calls(self) -> None:
+    async def accept_calls(self, is_known: Callable[[PeerId], bool]) -> None:
         async def accept(peer: PeerId, stream: Stream) -> None:
-            self._bridge(self._carry_in(peer, stream))
+            callers = list(self._callers.values())
+            strangers = sum(not is_known(caller) for caller in callers)
+            if callers.count(peer) >= STREAMS_PER_PEER or (
+                strangers >= STRANGER_STREAMS and not is_known(peer)
+            ):
+                stream[1].close()
+                return
+            # Each connection comes from a path of its own, which is how the server tells callers apart.
+            path = self._folder / f"in-{next(self._numbers)}"
+            self._callers[path.name] = peer
+            self._bridge(self._carry_in(path, stream))
 
         await self._host.accept_streams(PROTOCOL, accept)
 
@@ -63,10 +76,7 @@ class Tunnel:
         self._bridges.add(task)
         task.add_done_callback(self._bridges.discard)
 
-    async def _carry_in(self, peer: PeerId, remote: Stream) -> None:
-        # Each connection comes from a path of its own, which is how the server tells callers apart.
-        path = self._folder / f"in-{next(self._numbers)}"
-        self._callers[path.name] = peer
+    async def _carry_in(self, path: Path, remote: Stream) -> None:
         try:
             with closing(remote[1]), socket.socket(socket.AF_UNIX) as inner, suppress(OSError):
                 inner.setblocking(False)
@@ -74,8 +84,11 @@ class Tunnel:
                 await asyncio.get_running_loop().sock_connect(inner, self.server_target.removeprefix("unix:"))
                 await _splice(remote, await asyncio.open_unix_connection(sock=inner.dup()))
         finally:
-            del self._callers[path.name]
-            path.unlink(missing_ok=True)
+            self._forget_caller(path)
+
+    def _forget_caller(self, path: Path) -> None:
+        del self._callers[path.name]
+        path.unlink(missing_ok=True)
 
     async def _carry_out(self, peer: PeerId, local: Stream) -> None:
         with closing(local[1]):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -37,13 +37,22 @@ def choose_device(name: str) -> torch.device:
 
 
 def load_model(folder: Path, device: torch.device) -> Model:
+    """A policy to train."""
+    model = read_model(folder, device, torch.float32)
+    for parameter in model.network.parameters():
+        # Off the memory-mapped file, whose alignment can change how a matrix product rounds.
+        parameter.data = parameter.data.clone()
+    return with_shortcuts(model)
+
+
+def read_model(folder: Path, device: torch.device, dtype: torch.dtype | Literal["auto"]) -> Model:
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
     try:
         # A peer's manifest may have named this model, so it gets to run no code and no pickle.
         loaded: Any = AutoModelForCausalLM.from_pretrained(
             folder,
-            dtype=torch.float32,
+            dtype=dtype,
             use_safetensors=True,
             trust_remote_code=False,
             output_loading_info=True,
@@ -56,16 +65,12 @@ def load_model(folder: Path, device: torch.device) -> Model:
         raise InputError(f"the model in {folder} lacks weights, such as {min(found['missing_keys'])}")
     # Dropout stays off in the update too: the learner must see the probabilities that were sampled.
     network = network.to(device).eval()
-    for parameter in network.parameters():
-        # Off the memory-mapped file, whose alignment can change how a matrix product rounds.
-        parameter.data = parameter.data.clone()
-
     configured = network.generation_config.eos_token_id
     stops = [*(configured if isinstance(configured, list) else [configured]), tokenizer.eos_token_id]
     stop_tokens = tuple(dict.fromkeys(token for token in stops if token is not None))
     if not stop_tokens:
         raise InputError(f"the model in {folder} has no end-of-sequence token")
-    return with_shortcuts(Model(network, tokenizer, stop_tokens))
+    return Model(network, tokenizer, stop_tokens)
 
 
 def with_shortcuts(model: Model) -> Model:

@@ -10,8 +10,8 @@ from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.loading import choose_device, load_model
 from dgrpo.node.policy.source import EMBEDDED, local_folder, model_digests, named_folder
 from dgrpo.node.round.drills import NO_DRILLS, Attack, DefenseContext
-from dgrpo.node.round.local import Local, require_local_copies
 from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.store.local import Local, require_local_copies
 from dgrpo.node.swarm.genesis import DATA_DIGEST
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.tasks.dataset import load_dataset

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
-from dgrpo.node.round.local import LocalJudge
+from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.manifest import JudgeSettings, SamplingSettings
 from dgrpo.node.swarm.records import Completion

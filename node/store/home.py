@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, ValidationError
 
 from dgrpo.node.errors import InputError
-from dgrpo.node.round.local import LocalJudge
 from dgrpo.node.store.files import replacing
+from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.identity import KEY_BYTES, Key, PeerId
 
 # libp2p's protobuf for an Ed25519 private key: this, the seed, then the public key.

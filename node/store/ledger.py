@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 from dgrpo.node.errors import Halt, InputError
-from dgrpo.node.swarm.blocks import Commit, decode_commit
+from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.genesis import Genesis, decode_genesis
 from dgrpo.node.swarm.messages import Height, Refused, Signed, parsed
@@ -61,8 +61,7 @@ class Ledger:
                 # One query each, so that no read stays open while the caller writes.
                 if (wire := next(self.commits(chain.height), None)) is None:
                     return
-                commit = decode_commit(wire, genesis.swarm)
-                chain.check_commit(commit)
+                commit = chain.read_commit(wire)
                 following = chain.after(commit.block)
             except Refused as refusal:
                 raise Halt(f"the ledger is damaged at round {chain.height.round}: {refusal}") from None

@@ -1,11 +1,12 @@
 """Blocks, and the messages that propose, vote on and commit them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Sized
 from dataclasses import dataclass
 from functools import cached_property
 
 from dgrpo.node.swarm.agreement import Message, Proposal, Step, Vote
 from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.manifest import MAX_MEMBERS
 from dgrpo.node.swarm.messages import DIGEST_BYTES, Kind, Reason, Refused, Signed, digest_of, parsed, verified
 from dgrpo.node.swarm.records import Report, decode_report
 from dgrpo.proto.v1 import swarm_pb2 as pb
@@ -74,27 +75,28 @@ def make_block(
     return Block(parent, tuple(reports), tuple(faults), tuple(joins), tuple(leaves), wire.SerializeToString())
 
 
-def decode_block(encoded: bytes, swarm: bytes) -> Block:
+def decode_block(encoded: bytes, swarm: bytes, members: int) -> Block:
     wire = parsed(pb.Block, encoded)
+    _at_most(2 * members, wire.faults)
     faults = tuple(
         (verified(fault.first, swarm, with_body=False), verified(fault.second, swarm, with_body=False))
         for fault in wire.faults
     )
     return Block(
         wire.parent,
-        _all_verified(wire.reports, swarm),
+        _all_verified(wire.reports, swarm, members),
         faults,
-        _all_verified(wire.joins, swarm),
-        _all_verified(wire.leaves, swarm),
+        _all_verified(wire.joins, swarm, MAX_MEMBERS),
+        _all_verified(wire.leaves, swarm, members),
         encoded,
     )
 
 
-def decode_commit(wire: pb.Commit, swarm: bytes) -> Commit:
+def decode_commit(wire: pb.Commit, swarm: bytes, members: int) -> Commit:
     return Commit(
-        decode_block(wire.block, swarm),
-        _all_verified(wire.precommits, swarm),
-        _all_verified(wire.contributions, swarm),
+        decode_block(wire.block, swarm, members),
+        _all_verified(wire.precommits, swarm, members),
+        _all_verified(wire.contributions, swarm, members),
     )
 
 
@@ -106,8 +108,8 @@ def encode_vote(block_digest: bytes | None) -> bytes:
     return pb.Vote(block_digest=block_digest).SerializeToString()
 
 
-def proposed_block(proposal: Signed) -> Block:
-    return decode_block(parsed(pb.Proposal, proposal.body).block, proposal.swarm)
+def proposed_block(proposal: Signed, members: int) -> Block:
+    return decode_block(parsed(pb.Proposal, proposal.body).block, proposal.swarm, members)
 
 
 def agreement_message(message: Signed) -> Message:
@@ -122,9 +124,16 @@ def agreement_message(message: Signed) -> Message:
     return Vote(message.signer, message.view, _VOTE_STEPS[message.kind], value)
 
 
+def _at_most(most: int, parts: Sized) -> None:
+    """Before any signature is checked, or a liar could keep a node checking copies of one."""
+    if len(parts) > most:
+        raise Refused(Reason.OVERSIZED, "a block or commit has more parts than its roster can sign")
+
+
 def _all_to_wire(messages: Iterable[Signed]) -> list[pb.Signed]:
     return [message.to_wire() for message in messages]
 
 
-def _all_verified(wires: Iterable[pb.Signed], swarm: bytes) -> tuple[Signed, ...]:
+def _all_verified(wires: Sequence[pb.Signed], swarm: bytes, most: int) -> tuple[Signed, ...]:
+    _at_most(most, wires)
     return tuple(verified(wire, swarm) for wire in wires)

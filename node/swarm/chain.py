@@ -4,14 +4,16 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from dgrpo.node.swarm import limits
-from dgrpo.node.swarm.blocks import Block, Commit, encode_vote
+from dgrpo.node.swarm.blocks import Block, Commit, decode_commit, encode_vote
 from dgrpo.node.swarm.deal import slot_owners
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.invites import decode_join
 from dgrpo.node.swarm.messages import Height, Kind, Reason, Refused, Signed
 from dgrpo.node.swarm.outcome import Outcomes, outcomes_of
 from dgrpo.node.swarm.quorum import quorum
 from dgrpo.node.swarm.roster import Roster
+from dgrpo.proto.v1 import swarm_pb2 as pb
 
 # A joiner trails the members a little, so its request stays good for this many rounds.
 JOIN_WINDOW = 8
@@ -64,7 +66,8 @@ class Chain:
     def with_join(self, roster: Roster, join: Signed) -> Roster:
         _require(join.kind == Kind.JOIN, "a request to join is of another kind")
         self.check_size(join)
-        if abs(join.height.round - self.height.round) > JOIN_WINDOW:
+        too_far = abs(join.height.round - self.height.round) > JOIN_WINDOW
+        if too_far or decode_join(join.body).last_round < self.height.round:
             raise Refused(Reason.OTHER_ROUND, "a request to join is from another round")
         return roster.joined_by(join)
 
@@ -85,6 +88,11 @@ class Chain:
             leaving = {leave.signer for leave in block.leaves}
             roster = roster.after_round(self.height.round, joiners | set(self.outcomes(block)), leaving)
         return Chain(Height(self.height.round + 1), block.digest, roster)
+
+    def read_commit(self, wire: pb.Commit) -> Commit:
+        commit = decode_commit(wire, self.genesis.swarm, len(self.members))
+        self.check_commit(commit)
+        return commit
 
     def check_commit(self, commit: Commit) -> None:
         """Raises Refused unless a quorum agreed on the block and every contribution it names is here."""

@@ -150,7 +150,7 @@ class Manifest(Section):
     )
     inviters: Literal["founder", "members"] = Field(
         default="founder",
-        description="Whose invites count. With `members`, any one of them can invite keys of its own until it has a quorum.",
+        description="Whose invites count. With `members`, any one can invite its own keys into a quorum.",
     )
     allowlist: list[Annotated[str, AfterValidator(checked_peer_id)]] = Field(
         default=[], max_length=4096, description='The peer ids that `admission = "allowlist"` admits.'

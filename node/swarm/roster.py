@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import PeerId
-from dgrpo.node.swarm.invites import Ticket, proven_ticket
+from dgrpo.node.swarm.invites import Ticket, decode_join, proven_ticket
 from dgrpo.node.swarm.manifest import MAX_MEMBERS
 from dgrpo.node.swarm.messages import Reason, Refused, Signed
 
@@ -53,7 +53,7 @@ class Roster:
         if join.height.round <= self.departed.get(join.signer, -1):
             raise Refused(Reason.OTHER_ROUND, "a request to join is from before its signer left")
         uses = dict(self.ticket_uses)
-        if ticket := self.admit(join.signer, join.body):
+        if ticket := self.admit(join.signer, decode_join(join.body).credential):
             uses[ticket] = uses.get(ticket, 0) + 1
         return replace(self, members=tuple(sorted((*self.members, join.signer))), ticket_uses=uses)
 

@@ -231,6 +231,14 @@ class Credential(_message.Message):
     proof: bytes
     def __init__(self, ticket: _Optional[_Union[Ticket, _Mapping]] = ..., proof: _Optional[bytes] = ...) -> None: ...
 
+class Join(_message.Message):
+    __slots__ = ("credential", "last_round")
+    CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
+    LAST_ROUND_FIELD_NUMBER: _ClassVar[int]
+    credential: Credential
+    last_round: int
+    def __init__(self, credential: _Optional[_Union[Credential, _Mapping]] = ..., last_round: _Optional[int] = ...) -> None: ...
+
 class Invite(_message.Message):
     __slots__ = ("swarm", "addresses", "ticket", "secret")
     SWARM_FIELD_NUMBER: _ClassVar[int]

@@ -1,0 +1,53 @@
+"""The peers that are asking to join."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.invites import Ticket, decode_join
+from dgrpo.node.swarm.manifest import MAX_MEMBERS
+from dgrpo.node.swarm.messages import Reason, Refused, Signed
+
+# Admitting a peer that has gone would cost a small swarm its quorum, so a request must be kept fresh.
+ASK_EVERY = 2.0
+REQUEST_LIFE = 3 * ASK_EVERY
+
+
+@dataclass(frozen=True)
+class _Request:
+    join: Signed
+    ticket: Ticket | None
+    heard_at: float
+
+
+class Applicants:
+    def __init__(self) -> None:
+        self._requests: dict[PeerId, _Request] = {}
+
+    def __contains__(self, peer: PeerId) -> bool:
+        return peer in self._requests
+
+    def hear(self, chain: Chain, join: Signed) -> None:
+        chain.with_join(chain.roster, join)
+        ticket = chain.roster.admit(join.signer, decode_join(join.body).credential)
+        self._forget_stale()
+        others = [each.ticket for peer, each in self._requests.items() if peer != join.signer]
+        if len(others) >= MAX_MEMBERS or (ticket and others.count(ticket) >= ticket.uses):
+            raise Refused(Reason.SURPLUS)
+        self._requests[join.signer] = _Request(join, ticket, time.monotonic())
+
+    def admissible(self, chain: Chain) -> list[Signed]:
+        """Those that can all be granted in the next block."""
+        self._forget_stale()
+        roster, joins = chain.roster, []
+        for request in self._requests.values():
+            with suppress(Refused):
+                roster = chain.with_join(roster, request.join)
+                joins.append(request.join)
+        return joins
+
+    def _forget_stale(self) -> None:
+        oldest = time.monotonic() - REQUEST_LIFE
+        self._requests = {peer: each for peer, each in self._requests.items() if each.heard_at > oldest}
