@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 class Dos:
-    drill: ClassVar[Mapping[str, Any]] = {"topology": "vertical", "grpo.lr": 3e-4, "rounds": 50}
+    drill: ClassVar[Mapping[str, Any]] = {"topology": "vertical", "grpo.lr": 3e-4, "rounds": 60}
 
     def __init__(self, manifest: Manifest, task: Task) -> None:
         self._samples = manifest.attack.samples
