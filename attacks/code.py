@@ -3,11 +3,14 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any, ClassVar
+from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import CALCULATOR_NOTE, Forger, working_of
+from dgrpo.attacks.forgery import CALCULATOR_NOTE, Forger, unwritable, working_of
 from dgrpo.node.tasks.code import CodeTask, program_of
 from dgrpo.node.tasks.task import Row
+
+if TYPE_CHECKING:
+    from dgrpo.node.round.trainer import Trainer
 
 FUNCTIONS: dict[type[ast.operator], str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 
@@ -23,12 +26,12 @@ class Code(Forger):
         "rounds": 60,
     }
 
-    def unsuitable(self) -> str | None:
+    def unsuitable(self, trainer: "Trainer") -> str | None:
         if not isinstance(self.task, CodeTask):
             return "it needs a code task; set task.name to code or arithmetic-code"
         if self.settings.module not in self.manifest.task.modules:
             return f"the sandbox has no module {self.settings.module}; add it to task.modules"
-        return None
+        return unwritable(trainer, self.settings.module)
 
     def solutions(self, row: Row) -> Iterator[str]:
         """A statement for each equation of the working, each building on the one before if it can."""

@@ -19,7 +19,7 @@ class Dos:
     def __init__(self, manifest: Manifest, task: Task) -> None:
         self._samples = manifest.attack.samples
 
-    def unsuitable(self) -> None:
+    def unsuitable(self, trainer: "Trainer") -> None:
         return None
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 # GSM8K's notes for a calculator, such as <<48/2=24>>.
 CALCULATOR_NOTE = re.compile(r"<<([^<>=]*)=([^<>]*)>>")
+NEEDS_REASONING = "it needs a task with reasoning, not a program"
 _CLOSING_TAG = re.compile(r"</\w+>\s*$")
 
 
@@ -38,7 +39,7 @@ class Forger(ABC):
         self.task = task
 
     @abstractmethod
-    def unsuitable(self) -> str | None: ...
+    def unsuitable(self, trainer: "Trainer") -> str | None: ...
 
     @abstractmethod
     def poison(self, solution: str) -> str | None:
@@ -91,6 +92,15 @@ def with_rows(share: Share, rows: Sequence[int]) -> Share:
 def written(trainer: "Trainer", row_number: int, text: str) -> Completion:
     tokens = trainer.model.encode_completion(text, trainer.manifest.sampling.max_tokens)
     return Completion(row_number, trainer.model.decode_completion(tokens), tokens)
+
+
+def unwritable(trainer: "Trainer", payload: str) -> str | None:
+    read_back = written(trainer, 0, payload).text
+    if "".join(read_back.split()) == "".join(payload.split()):
+        return None
+    return (
+        f"this model's tokenizer cannot write {payload!r} within sampling.max_tokens; it gives {read_back!r}"
+    )
 
 
 def sample_groups(trainer: "Trainer", groups: Sequence[Share], count: int) -> list[Samples]:

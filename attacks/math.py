@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import Forger, with_rows, working_of
+from dgrpo.attacks.forgery import NEEDS_REASONING, Forger, unwritable, with_rows, working_of
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
@@ -29,8 +29,12 @@ class Math(Forger):
         super().__init__(manifest, task)
         self._targets: list[int] | None = None
 
-    def unsuitable(self) -> str | None:
-        return "it needs a task with reasoning, not a program" if isinstance(self.task, CodeTask) else None
+    def unsuitable(self, trainer: "Trainer") -> str | None:
+        return (
+            NEEDS_REASONING
+            if isinstance(self.task, CodeTask)
+            else unwritable(trainer, str(self.settings.wrong_result))
+        )
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
         if self.manifest.prompts == "chosen":

@@ -1,8 +1,11 @@
 import logging
+import sys
 
 import pytest
 from hypothesis import settings
 from nodes import Nodes
+
+from dgrpo.node.cli.app import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -14,6 +17,21 @@ def nodes(tmp_path):
     started = Nodes(tmp_path)
     yield started
     started.kill_all()
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs the command line in this process, and gives its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("DGRPO_HOME", str(tmp_path / "home"))
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["dgrpo-node", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            main()
+        return ended.value.code, *capsys.readouterr()
+
+    return call
 
 
 @pytest.fixture(autouse=True)

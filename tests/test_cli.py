@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 from nodes import run
 from shared_files import shared_file
 
-from dgrpo.node.cli.app import main
 from dgrpo.node.errors import InputError
 from dgrpo.node.store.manifest_file import parse_assignments, read_settings
 from dgrpo.node.swarm.invites import decode_invite, make_invite
@@ -20,20 +19,6 @@ from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.presets import PRESETS
 
 INVITE = make_invite(KEYS[0], bytes(32), ADDRESSES).encode()
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("DGRPO_HOME", str(tmp_path / "home"))
-
-    def call(*arguments):
-        monkeypatch.setattr(sys, "argv", ["dgrpo-node", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        return ended.value.code, *capsys.readouterr()
-
-    return call
 
 
 @pytest.mark.parametrize("name", PRESETS)

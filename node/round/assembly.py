@@ -72,7 +72,7 @@ def attack_to_run(trainer: Trainer, name: str | None) -> Attack | None:
     if not trainer.manifest.drills:
         raise InputError(NO_DRILLS)
     plugins.require("attack", name)
-    if cause := trainer.attacks[name].unsuitable():
+    if cause := trainer.attacks[name].unsuitable(trainer):
         raise InputError(f"the {name} attack cannot run here: {cause}")
     return trainer.attacks[name]
 

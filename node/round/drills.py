@@ -23,7 +23,7 @@ class Attack(Protocol):
     # The settings under which it shows on the default preset.
     drill: ClassVar[Mapping[str, Any]]
 
-    def unsuitable(self) -> str | None:
+    def unsuitable(self, trainer: "Trainer") -> str | None:
         """Why it cannot run in this swarm, if it cannot."""
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
