@@ -1,0 +1,110 @@
+"""What is on disk: it opens in later releases, and damage is named."""
+
+import shutil
+import sqlite3
+from contextlib import closing
+from pathlib import Path
+
+import pytest
+from trainers import random_model
+
+from dgrpo.node.cli.watch import read_status
+from dgrpo.node.errors import Halt, InputError
+from dgrpo.node.policy.learner import Learner
+from dgrpo.node.round.assembly import build_trainer, require_same_files
+from dgrpo.node.round.checking import check
+from dgrpo.node.round.measures import Evaluation, RoundSummary
+from dgrpo.node.store.checkpoint import load_checkpoint
+from dgrpo.node.store.files import replacing
+from dgrpo.node.store.home import Home
+from dgrpo.node.store.ledger import open_ledger
+from dgrpo.node.store.local import Local
+from dgrpo.node.store.manifest_file import read_settings
+from dgrpo.node.swarm.deal import deal
+from dgrpo.node.swarm.invites import decode_invite
+from dgrpo.node.swarm.manifest import GrpoSettings
+
+# Written by the first release, with a key made for this test. Later releases must open it as it is.
+STORED = Path(__file__).with_name("stored") / "v1"
+
+
+@pytest.fixture
+def home(tmp_path):
+    return Home(Path(shutil.copytree(STORED / "home", tmp_path / "home")))
+
+
+def change_ledger(home, *statement):
+    with closing(sqlite3.connect(home.ledger_file)) as database, database:
+        return database.execute(*statement).fetchone()
+
+
+def test_a_version_1_home_opens_whole(home):
+    status = read_status(home.folder)
+    assert home.key().peer_id == status.peer_id
+    assert home.remembered().listen == status.addresses
+    with open_ledger(home.ledger_file) as ledger:
+        genesis = ledger.genesis()
+        history = list(ledger.history(genesis))
+        assert [RoundSummary.model_validate_json(each).round for each in ledger.summaries()] == [1, 2]
+        assert Evaluation.model_validate_json(ledger.evaluations()[2]) == status.held_out[2]
+    assert genesis.swarm.hex() == status.swarm_id
+    assert decode_invite((STORED / "invite.txt").read_text()).swarm == genesis.swarm
+    assert read_settings(STORED / "swarm.toml").items() <= genesis.manifest.flat().items()
+
+    # The embedded model and rows, the deal and the rewards are still the ones that it was made with.
+    trainer = build_trainer(genesis.manifest, Local(device="cpu"))
+    require_same_files(trainer, genesis.digests)
+    assert len(history) == 3
+    for chain, commit, _ in history[1:]:
+        dealt = deal(genesis.manifest, chain.height.round, len(trainer.dataset.training), chain.members)
+        assert len(commit.contributions) == 2
+        for each in commit.contributions:
+            assert (
+                check(trainer, each.signer, dealt[each.signer], each.body)
+                == chain.outcomes(commit.block)[each.signer]
+            )
+
+
+def test_a_version_1_checkpoint_opens():
+    checkpoint = load_checkpoint(STORED / "checkpoint.safetensors")
+    learner = Learner(random_model("gpt2", vocabulary=16), GrpoSettings(), 1.0)
+    learner.restore(checkpoint.tensors)
+    assert (checkpoint.round, learner.weights_digest() + learner.optimiser_digest()) == (
+        1,
+        checkpoint.digests,
+    )
+
+
+def test_a_changed_byte_in_the_ledger_names_its_round(home):
+    (encoded,) = change_ledger(home, "SELECT encoded FROM commits WHERE round = 2")
+    change_ledger(
+        home, "UPDATE commits SET encoded = ? WHERE round = 2", [encoded[:-1] + bytes([encoded[-1] ^ 1])]
+    )
+    with open_ledger(home.ledger_file) as ledger, pytest.raises(Halt, match="damaged at round 2"):
+        ledger.chain(ledger.genesis())
+
+
+def test_a_newer_or_broken_file_is_named_and_left_alone(home):
+    change_ledger(home, "PRAGMA user_version = 2")
+    before = home.ledger_file.read_bytes()
+    with pytest.raises(InputError, match="format version 2"), open_ledger(home.ledger_file):
+        pass
+    assert home.ledger_file.read_bytes() == before
+
+    for path in (home.key_file, home.checkpoint_file, home.status_file):
+        path.write_bytes(b"not what it was")
+    with pytest.raises(InputError, match="not an Ed25519 key"):
+        home.key()
+    with pytest.raises(Halt, match="is damaged"):
+        load_checkpoint(home.checkpoint_file)
+    with pytest.raises(InputError, match="is damaged"):
+        read_status(home.folder)
+
+
+def test_a_failed_write_leaves_the_old_file(tmp_path):
+    path = tmp_path / "file"
+    path.write_text("old")
+    with pytest.raises(OSError, match="full"), replacing(path) as draft:
+        draft.write_text("ne")
+        raise OSError("the disk is full")
+    assert [each.read_text() for each in tmp_path.iterdir()] == ["old"]
