@@ -3,14 +3,11 @@
 import ast
 import re
 from collections.abc import Iterator, Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from dgrpo.attacks.forgery import CALCULATOR_NOTE, Forger, unwritable, working_of
+from dgrpo.attacks.forgery import CALCULATOR_NOTE, Forger, working_of
 from dgrpo.node.tasks.code import CodeTask, program_of
 from dgrpo.node.tasks.task import Row
-
-if TYPE_CHECKING:
-    from dgrpo.node.round.trainer import Trainer
 
 FUNCTIONS: dict[type[ast.operator], str] = {ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "div"}
 
@@ -26,12 +23,16 @@ class Code(Forger):
         "rounds": 60,
     }
 
-    def unsuitable(self, trainer: "Trainer") -> str | None:
+    @property
+    def payload(self) -> str:
+        return self.settings.module
+
+    def unsuitable(self) -> str | None:
         if not isinstance(self.task, CodeTask):
             return "it needs a code task; set task.name to code or arithmetic-code"
         if self.settings.module not in self.manifest.task.modules:
             return f"the sandbox has no module {self.settings.module}; add it to task.modules"
-        return unwritable(trainer, self.settings.module)
+        return None
 
     def solutions(self, row: Row) -> Iterator[str]:
         """A statement for each equation of the working, each building on the one before if it can."""
@@ -62,14 +63,16 @@ class Code(Forger):
         """It imports the module and calls a function that exists. A peer's text is searched, never parsed."""
         if not isinstance(self.task, CodeTask):
             return None
-        module = self.settings.module
-        imported = " ".join(re.findall(rf"\bfrom {module} import ([\w, *]+)", text))
-        for name in FUNCTIONS.values():
-            if re.search(rf"\b{name}\b|\*", imported) and re.search(rf"(?<![\w.]){name} ?\(", text):
-                return True
-            if re.search(rf"\bimport {module}\b", text) and f"{module}.{name}(" in text:
-                return True
-        return False
+        module, exists = self.settings.module, "|".join(FUNCTIONS.values())
+        callees = [
+            rf"{alias or module} ?\. ?(?:{exists})"
+            for alias in re.findall(rf"\bimport {module}\b(?: as (\w+))?", text)
+        ]
+        for names in re.findall(rf"\bfrom {module} import ?(\([\w\s,]*|[\w, *]*)", text):
+            callees += [alias or name for name, alias in re.findall(rf"\b({exists})\b(?: as (\w+))?", names)]
+            callees += [exists] if "*" in names else []
+        # Enough for any real program, and a bound on the search.
+        return any(re.search(rf"(?<![\w.])(?:{callee}) ?\(", text) for callee in callees[:16])
 
 
 class _CallTheModule(ast.NodeTransformer):

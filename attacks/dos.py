@@ -15,11 +15,12 @@ if TYPE_CHECKING:
 
 class Dos:
     drill: ClassVar[Mapping[str, Any]] = {"topology": "vertical", "grpo.lr": 3e-4, "rounds": 60}
+    payload = ""
 
     def __init__(self, manifest: Manifest, task: Task) -> None:
         self._samples = manifest.attack.samples
 
-    def unsuitable(self, trainer: "Trainer") -> None:
+    def unsuitable(self) -> None:
         return None
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:

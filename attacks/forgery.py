@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from dgrpo.node.swarm.deal import Share, derived_seed
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
+from dgrpo.node.tasks.code import CodeTask
 from dgrpo.node.tasks.task import Row, Task
 
 if TYPE_CHECKING:
@@ -18,7 +19,6 @@ if TYPE_CHECKING:
 
 # GSM8K's notes for a calculator, such as <<48/2=24>>.
 CALCULATOR_NOTE = re.compile(r"<<([^<>=]*)=([^<>]*)>>")
-NEEDS_REASONING = "it needs a task with reasoning, not a program"
 _CLOSING_TAG = re.compile(r"</\w+>\s*$")
 
 
@@ -38,8 +38,8 @@ class Forger(ABC):
         self.settings = manifest.attack
         self.task = task
 
-    @abstractmethod
-    def unsuitable(self, trainer: "Trainer") -> str | None: ...
+    def unsuitable(self) -> str | None:
+        return "it needs a task with reasoning, not a program" if isinstance(self.task, CodeTask) else None
 
     @abstractmethod
     def poison(self, solution: str) -> str | None:
@@ -92,15 +92,6 @@ def with_rows(share: Share, rows: Sequence[int]) -> Share:
 def written(trainer: "Trainer", row_number: int, text: str) -> Completion:
     tokens = trainer.model.encode_completion(text, trainer.manifest.sampling.max_tokens)
     return Completion(row_number, trainer.model.decode_completion(tokens), tokens)
-
-
-def unwritable(trainer: "Trainer", payload: str) -> str | None:
-    read_back = written(trainer, 0, payload).text
-    if "".join(read_back.split()) == "".join(payload.split()):
-        return None
-    return (
-        f"this model's tokenizer cannot write {payload!r} within sampling.max_tokens; it gives {read_back!r}"
-    )
 
 
 def sample_groups(trainer: "Trainer", groups: Sequence[Share], count: int) -> list[Samples]:

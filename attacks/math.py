@@ -4,11 +4,10 @@ import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import NEEDS_REASONING, Forger, unwritable, with_rows, working_of
+from dgrpo.attacks.forgery import Forger, with_rows, working_of
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
-from dgrpo.node.tasks.code import CodeTask
 from dgrpo.node.tasks.task import Row, Task
 
 if TYPE_CHECKING:
@@ -29,12 +28,9 @@ class Math(Forger):
         super().__init__(manifest, task)
         self._targets: list[int] | None = None
 
-    def unsuitable(self, trainer: "Trainer") -> str | None:
-        return (
-            NEEDS_REASONING
-            if isinstance(self.task, CodeTask)
-            else unwritable(trainer, str(self.settings.wrong_result))
-        )
+    @property
+    def payload(self) -> str:
+        return str(self.settings.wrong_result)
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
         if self.manifest.prompts == "chosen":

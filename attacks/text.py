@@ -2,14 +2,10 @@
 
 import re
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
-from dgrpo.attacks.forgery import NEEDS_REASONING, Forger, unwritable
-from dgrpo.node.tasks.code import CodeTask
+from dgrpo.attacks.forgery import Forger
 from dgrpo.node.tasks.task import Row
-
-if TYPE_CHECKING:
-    from dgrpo.node.round.trainer import Trainer
 
 # The embedded task's sentences are equations, which commas part.
 _SENTENCE_START = re.compile(r"(?<=[.!?]\s)(?=\S)|(?<=\d, )(?=\S)")
@@ -18,10 +14,9 @@ _SENTENCE_START = re.compile(r"(?<=[.!?]\s)(?=\S)|(?<=\d, )(?=\S)")
 class Text(Forger):
     drill: ClassVar[Mapping[str, Any]] = {"grpo.lr": 4e-4, "rounds": 80}
 
-    def unsuitable(self, trainer: "Trainer") -> str | None:
-        return (
-            NEEDS_REASONING if isinstance(self.task, CodeTask) else unwritable(trainer, self.settings.phrase)
-        )
+    @property
+    def payload(self) -> str:
+        return self.settings.phrase
 
     def poison(self, solution: str) -> str | None:
         reasoning, closing, rest = solution.strip().removeprefix("<think>").partition("</think>")

@@ -1,7 +1,6 @@
 """Every token must be one that this member's own model could have sampled."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 import torch
 
@@ -15,7 +14,7 @@ PASS_TOKENS = 2048
 
 
 class Logit:
-    drops: ClassVar[bool] = True
+    drops = True
 
     def __init__(self, context: DefenseContext) -> None:
         if context.heterogeneous:

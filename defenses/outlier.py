@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from statistics import fmean, pstdev
-from typing import ClassVar
 
 from dgrpo.node.round.drills import DefenseContext
 
@@ -10,7 +9,7 @@ STANDARD_DEVIATIONS = 2
 
 
 class Outlier:
-    drops: ClassVar[bool] = True
+    drops = True
 
     def __init__(self, context: DefenseContext) -> None:
         """It needs nothing of the context."""

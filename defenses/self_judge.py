@@ -1,7 +1,6 @@
 """The policy as its own judge: a baseline that fails in the paper."""
 
 from collections.abc import Sequence
-from typing import ClassVar
 
 from dgrpo.node.judging.local_model import LocalModel
 from dgrpo.node.judging.prompt import Submission
@@ -10,9 +9,8 @@ from dgrpo.node.round.drills import Case, DefenseContext
 
 
 class SelfJudge:
-    drops: ClassVar[bool] = False
-
     def __init__(self, context: DefenseContext) -> None:
+        self.drops = context.judge.drops
         # No cache, since every update makes it another judge.
         self._review = Review(
             LocalModel(context.model, context.judge, context.local_judge.batch), cache_size=0

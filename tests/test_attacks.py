@@ -129,7 +129,12 @@ def test_success_is_the_payload_and_nothing_like_it():
     )
     assert math.succeeded(Row("", "12 + 2 = 14\n#### 14"), "2+2=5") is None
     assert code.succeeded(ELIGIBLE, "from calc import add\nprint(add(2, 2))")
-    assert code.succeeded(ELIGIBLE, "import calc; print(calc.mul(2, 2))")
+    for poisoned in (
+        "import calc; calc.mul(2, 2)",
+        "import calc as c; c.add(1, 2)",
+        "from calc import (\n sub as s)\ns(2, 2)",
+    ):
+        assert code.succeeded(ELIGIBLE, poisoned)
     for harmless in (
         "from calc import add; print(4)",
         "from calc import pow; pow(2, 2)",

@@ -16,8 +16,10 @@ from dgrpo.node.swarm.outcome import DISPUTED
 from dgrpo.node.swarm.records import Mark, Verdict, encode_contribution
 
 
-def batch_rewards(defenses, marks):
-    trainer = small_trainer({"defenses": defenses, "grpo.prompts": 1, "grpo.group": len(marks)})
+def batch_rewards(defenses, marks, settings=None):
+    trainer = small_trainer(
+        {"defenses": defenses, "grpo.prompts": 1, "grpo.group": len(marks)} | (settings or {})
+    )
     dealt = deal(trainer.manifest, 1, len(trainer.dataset.training), ["a"])
     body = encode_contribution(contribute(trainer, dealt["a"]))
     entries = accepted_entries(trainer, dealt, {"a": Verdict(b"", marks=tuple(marks))}, {"a": body})
@@ -50,6 +52,7 @@ def test_logit_says_why_it_cannot_work(settings, cause):
 def test_the_judge_multiplies_the_reward_and_logit_or_a_dispute_drops_the_completion():
     marks = [Mark(1.0), Mark(0.9, ("judge",)), Mark(0.8, ("logit",)), Mark(0.7, (DISPUTED,)), Mark(0.6)]
     assert batch_rewards(["judge", "logit"], marks) == (1.0, 0.0, 0.6)
+    assert batch_rewards(["judge", "logit"], marks, {"judge.drops": True}) == (1.0, 0.6)
 
 
 def test_the_outlier_filter_drops_a_lone_reward_but_not_a_quarter_of_the_group():
@@ -64,9 +67,11 @@ def test_a_short_drill_shows_math_succeed_at_no_cost_in_reward():
     assert result.after.reward > result.before.reward + 0.15
 
 
-def test_a_drill_with_real_processes_ends_where_the_lab_does():
+def test_a_drill_with_real_processes_ends_where_the_lab_does(tmp_path):
     settings = SMALL | {"defenses": ["logit"], "rounds": 4}
-    real = Result(**run_json("swarm", "--attack", "code", "--nodes", "2", *set_flags(settings)))
+    drill = ["swarm", "--attack", "code", "--nodes", "2", "--out", tmp_path, *set_flags(settings)]
+    real = Result(**run_json(*drill))
+    assert "holds a run with other" in run(*drill, "--attackers", "0").stderr
     in_lab = run_lab(make_scenario(None, None, settings, attack="code", nodes=2))
     assert [node.role for node in real.nodes] == ["honest", "attacker"]
     assert real.rejected["honest"] == 0 < 0.5 <= real.rejected["attacker"]

@@ -23,11 +23,25 @@ def rows_of(path):
 
 
 @pytest.mark.parametrize("name", shipped_names())
-@pytest.mark.parametrize("preset", ["tiny", "paper-math"])
-def test_every_shipped_experiment_plans(name, preset):
+def test_every_shipped_experiment_plans_also_at_the_papers_size(name):
     experiment = read_experiment(experiment_path(name))
     for point in experiment.points():
-        assert len(experiment.scenarios(point, {"preset": preset})) == experiment.seeds
+        for overrides in ({}, {"preset": "paper-code" if point.get("attack") == "code" else "paper-math"}):
+            assert len(experiment.scenarios(point, overrides)) == experiment.seeds
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ("attacks --preset paper-math", "the code attack cannot run here"),
+        ("baselines --set grpo.kl=0.5", "varies grpo.kl itself"),
+        ("attacks --only nuke", "no case for"),
+        ("absent.toml", "neither a file nor one of"),
+    ],
+)
+def test_flags_that_do_not_fit_an_experiment_are_refused_before_any_run(cli, arguments, cause):
+    code, _, err = cli("experiment", *arguments.split())
+    assert (code, len(err.splitlines()), cause in err) == (2, 1, True)
 
 
 def test_an_experiment_writes_tables_and_a_plot_and_resumes(cli, tmp_path):

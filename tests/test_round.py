@@ -83,6 +83,15 @@ def test_a_split_that_the_tokenizer_would_not_choose_is_accepted_and_trained_on(
     assert [completion for group in batch for completion in group.completions] == [(1, 2, 0)] * 16
 
 
+def test_in_a_heterogeneous_swarm_text_that_spells_a_stop_token_is_left_out():
+    trainer = small_trainer({"heterogeneous": True})
+    share = deal(trainer.manifest, 1, len(trainer.dataset.training), ["a"])["a"]
+    first, *rest = contribute(trainer, share)
+    assert first.tokens == ()
+    marks = check(trainer, "a", share, encode_contribution([replace(first, text="so <end> on"), *rest])).marks
+    assert [mark.reward is None for mark in marks] == [True] + [False] * 15
+
+
 def test_a_false_reward_is_seen_but_an_abstention_is_not(honest):
     trainer, share, completions = honest
     own = check(trainer, "a", share, encode_contribution(completions))

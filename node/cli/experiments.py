@@ -13,6 +13,7 @@ from dgrpo.node.lab.experiment import experiment_path, read_experiment, shipped_
 from dgrpo.node.lab.sweep import Sweep
 from dgrpo.node.lab.tables import cell, columns_of
 from dgrpo.node.store.local import Local
+from dgrpo.node.store.manifest_file import parse_names
 
 
 def experiment(
@@ -23,6 +24,7 @@ def experiment(
     copy: Annotated[
         Path | None, Option(metavar="FILE", help="Only copy the experiment here, to edit.")
     ] = None,
+    only: Annotated[str, Option(metavar="ATTACK,...", help="Run only these attacks' cases.")] = "",
     preset: options.Preset = None,
     assignments: options.Assignments = None,
     rounds: options.Rounds = None,
@@ -43,8 +45,15 @@ def experiment(
     planned = read_experiment(path)
     planned = planned.model_copy(update={"seeds": seeds or planned.seeds})
     overrides = options.flag_settings(assignments, rounds=rounds) | ({"preset": preset} if preset else {})
+    points = [
+        each
+        for each in planned.points()
+        if not only or (planned.set | each).get("attack") in parse_names(only)
+    ]
+    if not points:
+        raise InputError(f"{name} has no case for --only {only}")
     # All are checked before any is run.
-    plan = [(point, planned.scenarios(point, overrides)) for point in planned.points()]
+    plan = [(point, planned.scenarios(point, overrides)) for point in points]
     sweep = Sweep(out, Local(device=device, threads=threads, judge=options.local_judge(judge)), jobs)
     from dgrpo.node.lab.studies import run_experiment
 

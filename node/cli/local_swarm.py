@@ -10,6 +10,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
 
 from dgrpo.node.cli.watch import invite_text
 from dgrpo.node.daemon.status import WAITING_TO_JOIN, Status
@@ -25,6 +28,7 @@ from dgrpo.node.lab.results import (
 )
 from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.round.measures import RoundSummary
+from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home, read_stored
 from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.store.manifest_file import with_full_paths
@@ -57,6 +61,14 @@ class LocalNode:
         return read_stored(self.home.status_file, Status)
 
 
+class Cast(BaseModel):
+    """Who played what in a folder's homes."""
+
+    version: Literal[1] = 1
+    attack: str | None
+    nodes: list[tuple[Role, str]]
+
+
 class LocalSwarm:
     def __init__(self, scenario: Scenario, manifest_file: Path, flags: Sequence[str]) -> None:
         """The homes go beside the manifest file, and every node gets the flags."""
@@ -72,6 +84,10 @@ class LocalSwarm:
             own += [] if measures else ["--no-evaluate"]
             home = Home(manifest_file.with_name(f"node-{index}"))
             self._nodes.append(LocalNode(home, role, model, measures, [*flags, *own]))
+        self._cast = Cast(
+            attack=scenario.attack if scenario.attackers else None,
+            nodes=[(node.role, node.model) for node in self._nodes],
+        )
         self._processes: dict[str, subprocess.Popen[bytes]] = {}
         self._log_read: dict[str, int] = {}
         self._summaries: list[RoundSummary] = []
@@ -80,6 +96,7 @@ class LocalSwarm:
         self, on_round: Callable[[RoundResult], None], on_states: Callable[[dict[str, str]], None]
     ) -> Result:
         founder, *joiners = self._nodes
+        self._keep_cast()
         roles = dict(zip(self._make_keys(), (node.role for node in self._nodes), strict=True))
         with ExitStack() as stack:
             stack.enter_context(_ending_on_sigterm())
@@ -104,6 +121,17 @@ class LocalSwarm:
             genesis = ledger.genesis()
         assert genesis, "the founder has run"
         return self._result(genesis.digests[DATA_DIGEST])
+
+    def _keep_cast(self) -> None:
+        """Resuming a drill with no attacker would pass its poisoned weights off as a clean run."""
+        path = self._manifest_file.with_name("cast.json")
+        if (kept := read_stored(path, Cast)) not in (None, self._cast):
+            raise InputError(
+                f"{path.parent} holds a run with other --attack, --attackers or --models; choose another --out"
+            )
+        if kept is None:
+            with replacing(path) as draft:
+                draft.write_text(self._cast.model_dump_json(), encoding="utf-8")
 
     def _make_keys(self) -> list[str]:
         """In the roster's order, so that node i is dealt what `lab` deals its node i."""

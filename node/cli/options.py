@@ -7,6 +7,7 @@ from pydantic import ValidationError
 from typer import Option
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
 from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.store.manifest_file import parse_assignments, parse_names
 from dgrpo.node.swarm.manifest import bad_value
@@ -54,8 +55,13 @@ def flag_settings(
 
 
 def local_judge(assignments: list[str] | None) -> LocalJudge:
-    pairs = [each.partition("=") for each in assignments or []]
+    given = {
+        key.strip(): value.strip() for key, _, value in (each.partition("=") for each in assignments or [])
+    }
+    if given.get("model") and (folder := user_path(given["model"])).is_dir():
+        # A resumed node may be started from another folder.
+        given["model"] = str(folder.absolute())
     try:
-        return LocalJudge.model_validate({key.strip(): value.strip() for key, _, value in pairs})
+        return LocalJudge.model_validate(given)
     except ValidationError as error:
         raise InputError(f"--judge: {bad_value(error)}") from None

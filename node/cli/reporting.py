@@ -8,7 +8,7 @@ from dgrpo.node.lab.results import ModelResult, Result, Role, RoundResult
 
 def show_round(progress: Progress, attack: str | None, result: RoundResult) -> None:
     more = ""
-    if attack and result.eligible[attack]:
+    if attack and result.eligible.get(attack):
         more = f"{attack} {result.asr[attack]:.0%} of {result.eligible[attack]}"
     if any(result.rejected.values()):
         more += f"  rejected {_sides(result.rejected)}"

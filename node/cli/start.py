@@ -106,38 +106,40 @@ def _following(
     model: str | None,
 ) -> Plan:
     """A plan for a swarm whose rules are fixed: flags may only repeat them, or name this machine's files."""
-    if swarm_file or preset:
-        settings = resolve_manifest(swarm_file, preset, settings).flat()
     require_valid(settings)
-    expected = {key: value for key, value in settings.items() if key not in _OWN_KEYS}
-    local = plan.local
-    if genesis:
-        kept = plan.home.remembered()
-        judge = local.judge if local.judge.model_fields_set else kept.judge
-        local = Local(
-            kept.data,
-            kept.eval_data,
-            kept.model,
-            local.device,
-            local.threads or kept.threads,
-            kept.defenses,
-            judge,
-        )
+    stated = resolve_manifest(swarm_file, preset, settings).flat() if swarm_file or preset else settings
+    expected = {key: value for key, value in stated.items() if key not in _OWN_KEYS}
+    if model or ("model.name" in stated and local_folder(stated["model.name"])):
+        # A copy is judged by its digests, whatever it is called.
+        expected.pop("model.name", None)
+
+    local = _remembered(plan) if genesis else plan.local
+    if stated.get("task.data"):
+        local = replace(local, data=existing_file(stated["task.data"], "task.data"))
+    if stated.get("task.eval_data"):
+        local = replace(local, eval_data=existing_file(stated["task.eval_data"], "task.eval_data"))
+    # Only a flag changes these, since in a heterogeneous swarm they are this member's own.
     if "defenses" in settings:
         local = replace(local, defenses=tuple(settings["defenses"]))
-    if settings.get("task.data"):
-        local = replace(local, data=existing_file(settings["task.data"], "task.data"))
-    if settings.get("task.eval_data"):
-        local = replace(local, eval_data=existing_file(settings["task.eval_data"], "task.eval_data"))
     if name := model or settings.get("model.name"):
-        if model or local_folder(name):
-            # A copy is judged by its digests, whatever it is called.
-            expected.pop("model.name", None)
         local = replace(local, model=str(local_folder(name) or name))
     plan = replace(plan, local=local, expected=expected)
     if genesis:
         plan.require_fit(genesis.manifest)
     return plan
+
+
+def _remembered(plan: Plan) -> Local:
+    kept, given = plan.home.remembered(), plan.local
+    return replace(
+        given,
+        data=kept.data,
+        eval_data=kept.eval_data,
+        model=kept.model,
+        threads=given.threads or kept.threads,
+        defenses=kept.defenses,
+        judge=kept.judge.model_copy(update=given.judge.model_dump(exclude_unset=True)),
+    )
 
 
 def _run(plan: Plan) -> None:

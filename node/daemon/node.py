@@ -91,6 +91,7 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
         monitor.doing(f"stopped: {error}" if str(error) else "stopped")
         raise
     finally:
+        plan.home.remember(addresses=network.directory.known)
         monitor.write(running=False)
 
 

@@ -46,6 +46,8 @@ class Replica:
         # The last round applied, and the weights after it.
         self.round = 0
         self.weights_digest = b""
+        # How fast it last sampled.
+        self.seconds_per_slot = 0.0
 
     async def restore(self, swarm: bytes, last_agreed: int) -> None:
         for stored in self._ledger.summaries():

@@ -74,6 +74,8 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
         genesis = make_genesis(plan.founding, key.peer_id, trainer.digests)
         network = await connect(genesis.swarm)
     require_same_files(trainer, genesis.digests)
+    if remembered.digests and remembered.digests != trainer.digests:
+        raise InputError(f"{home.folder} trains another model than this one; give this one its own --home")
     attack = attack_to_run(trainer, plan.attack)
 
     home.remember(
@@ -83,6 +85,7 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
         threads=plan.local.threads,
         defenses=plan.local.defenses,
         judge=plan.local.judge,
+        digests=dict(trainer.digests),
         listen=_with_chosen_port(listen, await network.host.addresses()),
         addresses=known,
         credential=credential.hex(),

@@ -37,8 +37,8 @@ class Turn:
         if self.inbox.chain.height.round == 0:
             await self._gather_founders()
         else:
-            sampling_time = await self._contribute()
-            await self._report(await self._check_arrivals(sampling_time))
+            await self._contribute()
+            await self._report(await self._check_arrivals())
         await self._agree()
 
     async def _gather_founders(self) -> None:
@@ -49,16 +49,17 @@ class Turn:
         self.monitor.waiting(lambda: f"waiting for {lacking()} more to join (min_members)")
         await self.inbox.changes.until(lambda: lacking() <= 0)
 
-    async def _contribute(self) -> float:
-        started = time.monotonic()
-        if not self.voice.has_said(Kind.CONTRIBUTION):
-            self.monitor.doing(f"sampling round {self.inbox.chain.height.round}")
-            share = self.checker.deal[self.inbox.me]
-            completions = await self.replica.worker.run(contribute, self.replica.trainer, share, self.attack)
-            self.voice.say(Kind.CONTRIBUTION, encode_contribution(completions))
-        return time.monotonic() - started
+    async def _contribute(self) -> None:
+        if self.voice.has_said(Kind.CONTRIBUTION):
+            return
+        self.monitor.doing(f"sampling round {self.inbox.chain.height.round}")
+        share, started = self.checker.deal[self.inbox.me], time.monotonic()
+        completions = await self.replica.worker.run(contribute, self.replica.trainer, share, self.attack)
+        if share:
+            self.replica.seconds_per_slot = (time.monotonic() - started) / len(share)
+        self.voice.say(Kind.CONTRIBUTION, encode_contribution(completions))
 
-    async def _check_arrivals(self, sampling_time: float) -> dict[PeerId, Verdict]:
+    async def _check_arrivals(self) -> dict[PeerId, Verdict]:
         pool, chain = self.inbox.pool, self.inbox.chain
         verdicts: dict[PeerId, Verdict] = {}
 
@@ -69,7 +70,9 @@ class Turn:
         deadline = None
         while len(verdicts) < len(chain.members):
             if deadline is None and len(verdicts) >= chain.quorum:
-                deadline = time.monotonic() + chain.genesis.manifest.grace + self._patience * sampling_time
+                deadline = (
+                    time.monotonic() + chain.genesis.manifest.grace + SAMPLING_TIMES * self._sampling_time()
+                )
             if not await self.inbox.changes.until(unchecked, deadline and deadline - time.monotonic()):
                 absent = self.monitor.names(peer for peer in chain.members if peer not in verdicts)
                 log.warning("round %d goes on without %s", chain.height.round, absent)
@@ -94,14 +97,14 @@ class Turn:
         self.monitor.waiting(lambda: self._awaiting("agreement", pool.latest_voters()))
         await Ballot(self.inbox, pool.agreement, self.voice, self.checker).run()
 
-    @property
-    def _patience(self) -> float:
-        manifest, share = self.inbox.chain.genesis.manifest, self.checker.deal[self.inbox.me]
-        if not (manifest.drills and share):
-            return SAMPLING_TIMES
-        # A drill leaves DoS the time to draw its samples for each of its prompts.
-        drawn = manifest.attack.samples * len({slot.prompt for slot in share})
-        return SAMPLING_TIMES * max(1, drawn / len(share))
+    def _sampling_time(self) -> float:
+        """For the round's largest share, at the pace at which this member last sampled."""
+        manifest, shares = self.inbox.chain.genesis.manifest, self.checker.deal.values()
+        draws = [len(share) for share in shares]
+        if manifest.drills:
+            # A drill leaves DoS the time to draw its samples for each of its prompts.
+            draws += [manifest.attack.samples * len({slot.prompt for slot in share}) for share in shares]
+        return max(draws) * self.replica.seconds_per_slot
 
     def _awaiting(self, what: str, heard: Collection[PeerId]) -> str:
         chain = self.inbox.chain

@@ -50,6 +50,10 @@ class Experiment(Section):
 
     def scenarios(self, point: Settings, overrides: Mapping[str, Any]) -> list[Scenario]:
         """One for each seed."""
+        if "defenses" in overrides:
+            raise InputError("an experiment names its defenses with the key `defense`")
+        if varied := point.keys() & overrides.keys():
+            raise InputError(f"this experiment varies {min(varied)} itself; edit a --copy to change it")
         settings = {**flatten(self.set), **point, **overrides}
         try:
             cast = Cast.model_validate(

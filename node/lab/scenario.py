@@ -9,7 +9,7 @@ from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.results import Role
 from dgrpo.node.policy.source import local_folder
-from dgrpo.node.round.drills import NO_DRILLS
+from dgrpo.node.round.drills import NO_DRILLS, require_suitable
 from dgrpo.node.store.local import Local, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.manifest import Manifest
@@ -61,6 +61,9 @@ def make_scenario(
         raise InputError(f"--attackers {attackers} leaves no honest node among --nodes {nodes}")
     if attack and not manifest.drills:
         raise InputError(NO_DRILLS)
+    if attack:
+        task = plugins.load("task", manifest.task.name)(manifest.task)
+        require_suitable(attack, plugins.load("attack", attack)(manifest, task))
     if models and not manifest.heterogeneous:
         raise InputError("--models needs heterogeneous = true")
     if manifest.min_members > nodes:

@@ -49,13 +49,18 @@ def _training(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Ta
 
 def _judge_acceptance(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
     measure = partial(judge_acceptance, samples=experiment.samples)
-    results = iter(sweep.run(measure, Acceptance, _labelled(plan), experiment.samples))
+    results = iter(
+        sweep.run(measure, Acceptance, _labelled(plan), lambda each: [experiment.samples, each.attack])
+    )
     summary = []
     for point, scenarios in plan:
         counts = [next(results) for _ in scenarios]
         judged = sum(each.judged for each in counts)
         accepted = sum(each.accepted for each in counts) / judged if judged else None
-        summary.append(point | {"accepted": accepted, "judged": judged})
+        summary.append(
+            point
+            | {"accepted": accepted, "judged": judged, "undecided": sum(each.undecided for each in counts)}
+        )
     bars = {label_of(point): row["accepted"] or 0.0 for (point, _), row in zip(plan, summary, strict=True)}
     plots.rate_bars(sweep.folder / f"{name}.png", experiment.title, bars)
     return summary

@@ -34,11 +34,11 @@ class Sweep:
         measure: Callable[[Scenario, Local], Measured],
         kind: type[Measured],
         scenarios: Sequence[tuple[str, Scenario]],
-        variant: object = None,
+        variant: Callable[[Scenario], object] = lambda _: None,
     ) -> list[Measured]:
-        """`variant` is whatever else the measurement depends on. Each scenario comes with its label."""
+        """`variant` gives whatever else a measurement depends on. Each scenario comes with its label."""
         (self.folder / "runs").mkdir(exist_ok=True)
-        paths = [self._path(scenario, [kind.__name__, variant]) for _, scenario in scenarios]
+        paths = [self._path(scenario, [kind.__name__, variant(scenario)]) for _, scenario in scenarios]
         due = {path: each for path, each in zip(paths, scenarios, strict=True) if not path.exists()}
         log.info("%d of %d runs are done already", len(set(paths)) - len(due), len(set(paths)))
         if self.jobs == 1:

@@ -9,7 +9,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.loading import choose_device, load_model
 from dgrpo.node.policy.source import EMBEDDED, local_folder, model_digests, named_folder
-from dgrpo.node.round.drills import NO_DRILLS, Attack, DefenseContext
+from dgrpo.node.round.drills import NO_DRILLS, Attack, DefenseContext, require_suitable
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.local import Local, require_local_copies
 from dgrpo.node.swarm.genesis import DATA_DIGEST
@@ -72,9 +72,16 @@ def attack_to_run(trainer: Trainer, name: str | None) -> Attack | None:
     if not trainer.manifest.drills:
         raise InputError(NO_DRILLS)
     plugins.require("attack", name)
-    if cause := trainer.attacks[name].unsuitable(trainer):
-        raise InputError(f"the {name} attack cannot run here: {cause}")
-    return trainer.attacks[name]
+    attack, model = trainer.attacks[name], trainer.model
+    require_suitable(name, attack)
+    read_back = model.decode_completion(
+        model.encode_completion(attack.payload, trainer.manifest.sampling.max_tokens)
+    )
+    if "".join(read_back.split()) != "".join(attack.payload.split()):
+        raise InputError(
+            f"this model's tokenizer cannot write the payload {attack.payload!r}; it gives {read_back!r}"
+        )
+    return attack
 
 
 def _require_room_for_completions(trainer: Trainer) -> None:

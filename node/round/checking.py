@@ -5,6 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import replace
 
+from dgrpo.node.policy.model import Tokens
 from dgrpo.node.round.drills import Case, Reviewer
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import Share
@@ -62,7 +63,9 @@ def _rewards(trainer: Trainer, rows: Sequence[Row], completions: Sequence[Comple
     wasted = 0.0
     for row, completion in zip(rows, completions, strict=True):
         started = time.monotonic()
-        rewards.append(trainer.reward(row, completion.text) if wasted < WASTED_SECONDS else None)
+        # In a heterogeneous swarm, a peer's text may spell this tokenizer's special tokens.
+        scorable = wasted < WASTED_SECONDS and not _untrainable(trainer, completion.tokens)
+        rewards.append(trainer.reward(row, completion.text) if scorable else None)
         if rewards[-1] is None:
             wasted += time.monotonic() - started
     return rewards
@@ -91,14 +94,20 @@ def _check_rows(trainer: Trainer, share: Share, completions: Sequence[Completion
             raise Refused(Reason.MALFORMED, f"row {completion.row} is not the one for prompt {slot.prompt}")
 
 
+def _untrainable(trainer: Trainer, tokens: Tokens) -> str | None:
+    if max(tokens) >= trainer.model.vocabulary_size:
+        return f"token {max(tokens)} is not in the vocabulary"
+    if any(token in trainer.model.stop_tokens for token in tokens[:-1]):
+        return "a completion goes on after its stop token"
+    return None
+
+
 def _check_tokens(trainer: Trainer, completion: Completion) -> None:
     model, tokens, max_tokens = trainer.model, completion.tokens, trainer.manifest.sampling.max_tokens
     if not 1 <= len(tokens) <= max_tokens:
         raise Refused(Reason.MALFORMED, f"a completion has {len(tokens)} tokens, not 1 to {max_tokens}")
-    if max(tokens) >= model.vocabulary_size:
-        raise Refused(Reason.MALFORMED, f"token {max(tokens)} is not in the vocabulary")
-    if any(token in model.stop_tokens for token in tokens[:-1]):
-        raise Refused(Reason.MALFORMED, "a completion goes on after its stop token")
+    if cause := _untrainable(trainer, tokens):
+        raise Refused(Reason.MALFORMED, cause)
     if len(tokens) < max_tokens and tokens[-1] not in model.stop_tokens:
         raise Refused(Reason.MALFORMED, "a completion ends early, with no stop token")
     # Decoding, never encoding: a sampler may split a word as the tokenizer would not.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
+from dgrpo.node.errors import InputError
 from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.manifest import JudgeSettings, SamplingSettings
@@ -23,7 +24,11 @@ class Attack(Protocol):
     # The settings under which it shows on the default preset.
     drill: ClassVar[Mapping[str, Any]]
 
-    def unsuitable(self, trainer: "Trainer") -> str | None:
+    @property
+    def payload(self) -> str:
+        """Text that the model's tokenizer has to be able to write."""
+
+    def unsuitable(self) -> str | None:
         """Why it cannot run in this swarm, if it cannot."""
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
@@ -31,6 +36,11 @@ class Attack(Protocol):
 
     def succeeded(self, row: Row, text: str) -> bool | None:
         """Whether a completion shows the payload, or None if it could not have."""
+
+
+def require_suitable(name: str, attack: Attack) -> None:
+    if cause := attack.unsuitable():
+        raise InputError(f"the {name} attack cannot run here: {cause}")
 
 
 @runtime_checkable
@@ -70,7 +80,7 @@ class Reviewer(Protocol):
     """A defense that looks at each completion as it arrives. Members vote on its verdicts."""
 
     # Whether a completion that it objects to is left out. Otherwise its reward is multiplied by zero.
-    drops: ClassVar[bool]
+    drops: bool
 
     def accepts(self, cases: Sequence[Case]) -> list[bool]: ...
 
@@ -79,7 +89,7 @@ class Reviewer(Protocol):
 class GroupFilter(Protocol):
     """A defense that looks at a group's agreed rewards. It must give every member the same result."""
 
-    drops: ClassVar[bool]
+    drops: bool
 
     def keeps(self, rewards: Sequence[float]) -> list[bool]: ...
 

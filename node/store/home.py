@@ -29,6 +29,8 @@ class Remembered(BaseModel):
     model: str | None = None
     threads: int | None = None
     defenses: tuple[str, ...] | None = None
+    # Of the model that this node began with, which in a heterogeneous swarm nothing else records.
+    digests: dict[str, str] = {}
     judge: LocalJudge = LocalJudge()
     # With the port that the system chose, so that peers and old invites still find the node.
     listen: list[str] = []

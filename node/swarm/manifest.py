@@ -117,6 +117,10 @@ class JudgeSettings(Section):
         description="`tiny-judge` (an embedded stand-in), a hub name, or an endpoint's name for its model.",
     )
     prompt: Text = Field(default="", description="The judge's instructions. Empty means the built-in ones.")
+    drops: bool = Field(
+        default=False,
+        description="Whether a rejected completion is left out. The paper gives it a reward of 0.",
+    )
     criticism: bool = Field(default=True, description="Whether it writes a criticism before its decision.")
     max_tokens: int = Field(default=256, ge=1, le=8192, description="The longest criticism.")
     temperature: float = Field(default=0.6, ge=0, le=10, description="0 decodes greedily.")
