@@ -1,6 +1,8 @@
 """Runs `dgrpo-node` as a user would."""
 
 import json
+import os
+import signal
 import subprocess
 import sys
 import time
@@ -45,7 +47,7 @@ class Node:
         listen = [] if (home / "local.json").exists() else ["--listen", LOOPBACK]
         with self._log.open("w") as log, self._output.open("w") as output:
             command = [COMMAND, "start", "--home", str(home), *listen, *map(str, flags)]
-            self.process = subprocess.Popen(command, stdout=output, stderr=log)
+            self.process = subprocess.Popen(command, stdout=output, stderr=log, start_new_session=True)
 
     @property
     def log(self):
@@ -81,6 +83,9 @@ class Node:
         assert self.wait() == 0, self.log
         assert "Traceback" not in self.log
         return self.status()
+
+    def press_ctrl_c(self):
+        os.killpg(self.process.pid, signal.SIGINT)
 
     def kill(self):
         self.process.kill()

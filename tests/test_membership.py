@@ -55,7 +55,7 @@ def test_a_node_joins_late_survives_a_kill_and_leaves_politely(nodes):
     joiner.process.send_signal(signal.SIGTERM)
     left = joiner.finish()
     founder.until(lambda status: status.members == 1 and status.round > left.round)
-    founder.process.send_signal(signal.SIGINT)
+    founder.press_ctrl_c()
     founder.finish()
     assert digests_by_round(joiner) == digests_by_round(founder)[: left.round]
     in_lab = lab_run(STEADY | {"rounds": left.round}, nodes=1)

@@ -3,9 +3,11 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager, suppress
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
@@ -20,7 +22,8 @@ from dgrpo.node.swarm.identity import PeerId
 
 # Importing hivemind renames this level.
 logging.addLevelName(logging.WARNING, "WARNING")
-logging.getLogger("hivemind").setLevel(logging.ERROR)
+# It logs as errors what p2pd says on an ordinary shutdown. `Host.watch` reports a real failure.
+logging.getLogger("hivemind").setLevel(logging.CRITICAL)
 
 DIAL_TIMEOUT = 15.0
 DHT_TIMEOUT = 10.0
@@ -99,20 +102,21 @@ class Host:
 @asynccontextmanager
 async def open_host(key_file: Path, listen: Sequence[str], rule: RecordRule) -> AsyncIterator[Host]:
     try:
-        p2p = await P2P.create(
-            host_maddrs=[str(Multiaddr(address)) for address in listen],
-            identity_path=str(key_file),
-            # That check rejects Ed25519 keys, and starts a second daemon that maps ports.
-            check_if_identity_free=False,
-            # These would contact hosts that the user did not name.
-            auto_nat=False,
-            nat_port_map=False,
-            use_ipfs=False,
-            use_relay=False,
-            # Peers are found through hivemind's DHT, so libp2p's own serves nobody.
-            dht_mode="client",
-            startup_timeout=STARTUP_TIMEOUT,
-        )
+        with _out_of_reach_of_ctrl_c():
+            p2p = await P2P.create(
+                host_maddrs=[str(Multiaddr(address)) for address in listen],
+                identity_path=str(key_file),
+                # That check rejects Ed25519 keys, and starts a second daemon that maps ports.
+                check_if_identity_free=False,
+                # These would contact hosts that the user did not name.
+                auto_nat=False,
+                nat_port_map=False,
+                use_ipfs=False,
+                use_relay=False,
+                # Peers are found through hivemind's DHT, so libp2p's own serves nobody.
+                dht_mode="client",
+                startup_timeout=STARTUP_TIMEOUT,
+            )
     except (P2PDaemonError, ValueError, LookupError) as error:
         raise InputError(f"cannot listen on {', '.join(listen)}: {first_line(error)}") from None
     try:
@@ -123,6 +127,12 @@ async def open_host(key_file: Path, listen: Sequence[str], rule: RecordRule) -> 
         yield Host(p2p, dht)
     finally:
         await p2p.shutdown()
+
+
+def _out_of_reach_of_ctrl_c() -> AbstractContextManager[object]:
+    """A terminal signals the whole process group, and a node needs p2pd to leave politely."""
+    detached = partial(asyncio.create_subprocess_exec, start_new_session=True)
+    return patch.object(asyncio.subprocess, "create_subprocess_exec", detached)
 
 
 class _UnfinishedCalls(dict[Any, asyncio.Future[bytes]]):
