@@ -127,7 +127,7 @@ class LocalSwarm:
         path = self._manifest_file.with_name("cast.json")
         if (kept := read_stored(path, Cast)) not in (None, self._cast):
             raise InputError(
-                f"{path.parent} holds a run with other --attack, --attackers or --models; choose another --out"
+                f"{path.parent} holds a run with other attackers or models; choose another --out"
             )
         if kept is None:
             with replacing(path) as draft:
