@@ -3,8 +3,11 @@
 from collections.abc import Sequence
 
 from dgrpo.node.daemon.worker import Worker
+from dgrpo.node.errors import Halt
 from dgrpo.node.round.checking import check, contradiction
 from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.blocks import Commit
+from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.deal import Deal
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.messages import Signed
@@ -39,6 +42,12 @@ class Checker:
         if defend:
             self._verdicts[contribution.id] = verdict
         return verdict
+
+    async def require_true(self, chain: Chain, commit: Commit) -> None:
+        """A false commit means that more than f members lie, so there is nothing safe left to do."""
+        if falsehood := await self.falsehood(chain.outcomes(commit.block), commit.contributions):
+            voters = ", ".join(short(vote.signer) for vote in commit.precommits)
+            raise Halt(f"the block of round {chain.height.round}, agreed by {voters}, is false: {falsehood}")
 
     async def falsehood(self, outcomes: Outcomes, contributions: Sequence[Signed]) -> str | None:
         """What a block accepts that this member can see is false."""

@@ -53,7 +53,7 @@ class RoundLoop:
             commit = self.inbox.commit() or await self._work_toward_commit(turn)
             if commit is None:
                 return
-            await self.replica.verify(chain, commit, checker)
+            await checker.require_true(chain, commit)
             self._append(chain, commit)
             if chain.height.round > 0:
                 await self.replica.apply(chain, commit, checker)

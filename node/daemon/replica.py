@@ -7,7 +7,6 @@ from collections.abc import Callable
 from dgrpo.node.daemon.checker import Checker
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.worker import Worker
-from dgrpo.node.errors import Halt
 from dgrpo.node.round.measures import Evaluation, RoundSummary
 from dgrpo.node.round.measuring import evaluate
 from dgrpo.node.round.trainer import Trainer
@@ -62,11 +61,6 @@ class Replica:
         return Checker(
             self.trainer, self.worker, deal(self.trainer.manifest, chain.height.round, rows, chain.members)
         )
-
-    async def verify(self, chain: Chain, commit: Commit, checker: Checker) -> None:
-        if falsehood := await checker.falsehood(chain.outcomes(commit.block), commit.contributions):
-            voters = ", ".join(short(vote.signer) for vote in commit.precommits)
-            raise Halt(f"the block of round {chain.height.round}, agreed by {voters}, is false: {falsehood}")
 
     async def apply(self, chain: Chain, commit: Commit, checker: Checker) -> None:
         """`chain` is as it stood before the commit."""
