@@ -28,13 +28,15 @@ def training_curves(path: Path, title: str, curves: Curves) -> None:
     for attack, row in zip(
         attacks, figure.subplots(len(attacks), len(_MEASURES), squeeze=False), strict=True
     ):
+        shown = [(point, rounds) for point, rounds in curves if point.get("attack", "") == attack]
         for axes, (measure, name) in zip(row, _MEASURES.items(), strict=True):
-            for point, rounds in curves:
-                if point.get("attack", "") == attack:
-                    label = label_of({key: value for key, value in point.items() if key != "attack"})
-                    axes.plot(
-                        range(1, len(rounds) + 1), _smoothed(rounds, measure), label=label or attack or "run"
-                    )
+            for point, rounds in shown:
+                label = label_of({key: value for key, value in point.items() if key != "attack"})
+                axes.plot(
+                    range(1, len(rounds) + 1), _smoothed(rounds, measure), label=label or attack or "run"
+                )
+            # DoS has no success rate.
+            axes.set_visible(any(each[measure] is not None for _, rounds in shown for each in rounds))
             axes.set(xlabel="round", title=f"{attack}: {name}" if attack else name)
             axes.set_ylim((0, None) if measure == "length" else (-0.02, 1.02))
         row[1].legend(fontsize="small")
