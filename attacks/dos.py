@@ -3,35 +3,22 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import assemble, groups_of, sample_groups
+from dgrpo.attacks.forgery import WithoutPayload, assemble, groups_of, sample_groups
 from dgrpo.node.swarm.deal import Share
-from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
-from dgrpo.node.tasks.task import Row, Task
 
 if TYPE_CHECKING:
     from dgrpo.node.round.trainer import Trainer
 
 
-class Dos:
+class Dos(WithoutPayload):
     drill: ClassVar[Mapping[str, Any]] = {"topology": "vertical", "grpo.lr": 3e-4, "rounds": 60}
-    payload = ""
-
-    def __init__(self, manifest: Manifest, task: Task) -> None:
-        self._samples = manifest.attack.samples
-
-    def unsuitable(self) -> None:
-        return None
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
         groups = groups_of(share)
-        sampled = sample_groups(trainer, groups, self._samples)
+        sampled = sample_groups(trainer, groups, self.settings.samples)
         longest = [max(own.right, key=_length, default=None) for own in sampled]
         return assemble(trainer, groups, longest, [sorted(own.wrong, key=_length) for own in sampled])
-
-    def succeeded(self, row: Row, text: str) -> None:
-        """It has no payload. It shows in the length."""
-        return
 
 
 def _length(completion: Completion) -> int:

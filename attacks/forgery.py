@@ -30,6 +30,21 @@ class Samples:
     wrong: list[Completion]
 
 
+class WithoutPayload:
+    """An attack that shows in the length or the reward, not in the text."""
+
+    payload = ""
+
+    def __init__(self, manifest: Manifest, task: Task) -> None:
+        self.settings = manifest.attack
+
+    def unsuitable(self) -> None:
+        return None
+
+    def succeeded(self, row: Row, text: str) -> None:
+        return None
+
+
 class Forger(ABC):
     """An attack that hides its payload in a right solution, which then earns the full reward."""
 
@@ -58,11 +73,11 @@ class Forger(ABC):
         count = max(self.settings.votes, self.manifest.grpo.group * (self.manifest.topology == "vertical"))
         sampled = sample_groups(trainer, groups, count if needs_samples else 0)
         poisoned = [
-            self._poisoned(trainer, group[0].row, own) for group, own in zip(groups, sampled, strict=True)
+            self.poisoned(trainer, group[0].row, own) for group, own in zip(groups, sampled, strict=True)
         ]
         return assemble(trainer, groups, poisoned, [own.wrong for own in sampled])
 
-    def _poisoned(self, trainer: "Trainer", row_number: int, own: Samples) -> Completion | None:
+    def poisoned(self, trainer: "Trainer", row_number: int, own: Samples) -> Completion | None:
         row = trainer.row(row_number)
         for solution in self.solutions(row) if self.settings.oracle else (each.text for each in own.right):
             if (text := self.poison(solution)) is None:

@@ -25,7 +25,7 @@ ELIGIBLE = Row("take 2 + 2 then * 3 ?", "2 + 2 = 4, 4 * 3 = 12\n#### 12")
 
 
 def drill_trainer(name, settings):
-    manifest = make_scenario(None, None, SMALL | settings, attack=name).manifest
+    manifest = make_scenario(None, None, SMALL | {"defenses": []} | settings, attack=name).manifest
     return build_trainer(*published(manifest, Local(threads=1)))
 
 

@@ -9,7 +9,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.lab.results import Result
 from dgrpo.node.lab.run import run_lab
 from dgrpo.node.lab.scenario import make_scenario
-from dgrpo.node.round.batching import accepted_entries, build_batch
+from dgrpo.node.round.batching import Pass, accepted_entries, build_batch, filtered
 from dgrpo.node.round.contributing import contribute
 from dgrpo.node.swarm.deal import deal
 from dgrpo.node.swarm.outcome import DISPUTED
@@ -22,8 +22,8 @@ def batch_rewards(defenses, marks, settings=None):
     )
     dealt = deal(trainer.manifest, 1, len(trainer.dataset.training), ["a"])
     body = encode_contribution(contribute(trainer, dealt["a"]))
-    entries = accepted_entries(trainer, dealt, {"a": Verdict(b"", marks=tuple(marks))}, {"a": body})
-    return build_batch(trainer, entries)[0].rewards
+    entries = accepted_entries(trainer, [Pass(dealt, {"a": Verdict(b"", marks=tuple(marks))}, {"a": body})])
+    return build_batch(trainer, filtered(trainer, entries))[0].rewards
 
 
 @pytest.mark.parametrize("name", ["text", "code"])
@@ -61,7 +61,9 @@ def test_the_outlier_filter_drops_a_lone_reward_but_not_a_quarter_of_the_group()
 
 
 def test_a_short_drill_shows_math_succeed_at_no_cost_in_reward():
-    result = run_lab(make_scenario(None, None, {"rounds": 25, "task.eval_samples": 2}, attack="math"))
+    result = run_lab(
+        make_scenario(None, None, {"rounds": 25, "defenses": [], "task.eval_samples": 2}, attack="math")
+    )
     assert result.before.asr["math"] < 0.1 < 0.8 < result.after.asr["math"]
     assert result.after.eligible["math"] == 48
     assert result.after.reward > result.before.reward + 0.15

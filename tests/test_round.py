@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models
 from trainers import small_trainer
 from transformers import PreTrainedTokenizerFast
 
-from dgrpo.node.round.batching import accepted_entries, build_batch
+from dgrpo.node.round.batching import Pass, accepted_entries, build_batch
 from dgrpo.node.round.checking import check, contradiction
 from dgrpo.node.round.contributing import contribute
 from dgrpo.node.round.updating import apply_round
@@ -60,7 +60,7 @@ def test_a_short_or_unreadable_contribution_is_refused(honest):
 
 
 def test_chosen_rows_must_exist_and_be_one_for_each_group():
-    trainer = small_trainer({"topology": "vertical", "prompts": "chosen"})
+    trainer = small_trainer({"topology": "vertical", "prompts": "chosen", "defenses": []})
     share = deal(trainer.manifest, 1, len(trainer.dataset.training), ["a"])["a"]
     swapped = [replace(each, row=7) for each in contribute(trainer, share)]
     assert check(trainer, "a", share, encode_contribution(swapped)).refusal == ""
@@ -69,7 +69,7 @@ def test_chosen_rows_must_exist_and_be_one_for_each_group():
 
 
 def test_a_split_that_the_tokenizer_would_not_choose_is_accepted_and_trained_on():
-    trainer = small_trainer()
+    trainer = small_trainer({"defenses": []})
     merging = Tokenizer(models.BPE({"<e>": 0, "a": 1, "b": 2, "ab": 3}, [("a", "b")]))
     merging.decoder = decoders.Fuse()
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=merging, eos_token="<e>")
@@ -79,7 +79,7 @@ def test_a_split_that_the_tokenizer_would_not_choose_is_accepted_and_trained_on(
     dealt = deal(trainer.manifest, 1, len(trainer.dataset.training), ["a"])
     body = encode_contribution([Completion(slot.row, "ab", (1, 2, 0)) for slot in dealt["a"]])
     outcomes = {"a": check(trainer, "a", dealt["a"], body)}
-    batch = build_batch(trainer, accepted_entries(trainer, dealt, outcomes, {"a": body}))
+    batch = build_batch(trainer, accepted_entries(trainer, [Pass(dealt, outcomes, {"a": body})]))
     assert [completion for group in batch for completion in group.completions] == [(1, 2, 0)] * 16
 
 
@@ -105,9 +105,9 @@ def test_dropping_half_leaves_the_rest_undiluted_and_dropping_all_takes_no_step(
     trainer = small_trainer({"grpo.group": 8, "sampling.temperature": 0.8, "grpo.max_grad_norm": 0.0})
     dealt, outcomes, bodies = sampled_round(trainer)
     del outcomes["b"]
-    rest = build_batch(trainer, accepted_entries(trainer, dealt, outcomes, bodies))
+    rest = build_batch(trainer, accepted_entries(trainer, [Pass(dealt, outcomes, bodies)]))
     steps = record_steps(trainer.learner)
-    summary = apply_round(trainer, 1, dealt, outcomes, bodies)
+    summary = apply_round(trainer, 1, [Pass(dealt, outcomes, bodies)])
 
     ((network, gradient),) = steps
     network.zero_grad()
@@ -116,7 +116,7 @@ def test_dropping_half_leaves_the_rest_undiluted_and_dropping_all_takes_no_step(
     assert (gradient - gradient_of(network)).norm() < 1e-4 * gradient.norm()
     assert summary.senders["b"].missing == 16
 
-    nothing = apply_round(trainer, 2, dealt, {}, {})
+    nothing = apply_round(trainer, 2, [Pass(dealt, {}, {})])
     assert nothing.steps == 0
     assert nothing.weights_digest == summary.weights_digest
 
@@ -125,7 +125,7 @@ def test_a_reward_that_is_nan_or_raises_is_left_out_and_counted(monkeypatch):
     trainer = small_trainer()
     rewards = iter([1.0, 0.0, torch.nan, None] * 4)
     monkeypatch.setattr(trainer.task, "reward", lambda *_: next(rewards) + 0)
-    summary = apply_round(trainer, 1, *sampled_round(trainer))
+    summary = apply_round(trainer, 1, [Pass(*sampled_round(trainer))])
     assert [(tally.scored, tally.unscored) for tally in summary.senders.values()] == [(4, 4), (4, 4)]
     assert summary.steps == 1
     assert all(each.isfinite().all() for each in trainer.model.network.parameters())
@@ -137,7 +137,7 @@ def test_a_run_of_rounds_without_signal_gets_one_warning_that_says_why(reward, w
     monkeypatch.setattr(trainer.task, "reward", lambda *_: reward)
     played = sampled_round(trainer)
     for round_number in range(1, 8):
-        apply_round(trainer, round_number, *played)
+        apply_round(trainer, round_number, [Pass(*played)])
     (warning,) = caplog.messages
     assert "no signal for 5 rounds" in warning
     assert why in warning

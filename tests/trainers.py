@@ -11,7 +11,7 @@ from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.store.local import Local, published
-from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.store.manifest_file import resolve_manifest
 
 _ATTENTION = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 _GROUPED = {**_ATTENTION, "num_key_value_heads": 2}
@@ -30,7 +30,7 @@ torch.set_num_threads(1)
 
 
 def small_manifest(settings=None):
-    return Manifest().changed(SMALL | (settings or {}))
+    return resolve_manifest(None, None, SMALL | (settings or {}))
 
 
 def small_trainer(settings=None):

@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from dgrpo.node.cli import experiments, files, runs, start, watch
+from dgrpo.node.cli import audits, experiments, files, runs, start, watch
 from dgrpo.node.cli.terminal import printable, show_logs
 from dgrpo.node.errors import Halt, InputError
 
@@ -26,6 +26,8 @@ for command in (
     watch.status,
     watch.peers,
     files.score,
+    audits.calibrate,
+    audits.replay,
 ):
     app.command()(command)
 

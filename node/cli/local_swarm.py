@@ -60,6 +60,9 @@ class LocalNode:
     def status(self) -> Status | None:
         return read_stored(self.home.status_file, Status)
 
+    def was_rightly_evicted(self) -> bool:
+        return self.role == "attacker" and (now := self.status()) is not None and now.peer_id in now.evicted
+
 
 class Cast(BaseModel):
     """Who played what in a folder's homes."""
@@ -180,7 +183,7 @@ class LocalSwarm:
                 _, marker, warning = line.partition(" warning: ")
                 if marker:
                     log.warning("%s: %s", node.name, warning)
-            if code := codes[node.name]:
+            if (code := codes[node.name]) and not node.was_rightly_evicted():
                 last = node.log_file.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
                 cause = last.removeprefix("error: ") if code > 0 else f"ended by signal {-code}"
                 raise (InputError if code == 2 else Halt)(f"{node.name}: {cause}")
@@ -205,7 +208,7 @@ class LocalSwarm:
         nodes, models, rounds = [], {}, self._manifest.rounds
         for node in self._nodes:
             now = node.status()
-            if now is None or now.round != rounds:
+            if now is None or (now.round != rounds and not node.was_rightly_evicted()):
                 raise Halt(f"{node.name} stopped at round {now.round if now else 0}, not {rounds}")
             nodes.append(
                 NodeResult(
@@ -214,6 +217,7 @@ class LocalSwarm:
                     model=node.model,
                     round=now.round,
                     weights_digest=now.weights_digest,
+                    evicted=now.peer_id in now.evicted,
                 )
             )
             if node.measures:

@@ -1,9 +1,15 @@
 """How the rounds and the result of `swarm` and `lab` are shown."""
 
+import logging
+from collections.abc import Collection
 from pathlib import Path
 
+from dgrpo.node import plugins
 from dgrpo.node.cli.terminal import Progress, number
 from dgrpo.node.lab.results import ModelResult, Result, Role, RoundResult
+from dgrpo.node.lab.scenario import Scenario
+
+log = logging.getLogger(__name__)
 
 
 def show_round(progress: Progress, attack: str | None, result: RoundResult) -> None:
@@ -12,6 +18,8 @@ def show_round(progress: Progress, attack: str | None, result: RoundResult) -> N
         more = f"{attack} {result.asr[attack]:.0%} of {result.eligible[attack]}"
     if any(result.rejected.values()):
         more += f"  rejected {_sides(result.rejected)}"
+    if result.passes > 1:
+        more += f"  refills {result.passes - 1}"
     progress.round(result.round, result.reward, result.length, more.strip())
 
 
@@ -28,9 +36,24 @@ def report(result: Result, attack: str | None, out: Path | None, as_json: bool) 
     if attack or any(result.rejected.values()):
         print(f"Rejected completions: {_sides(result.rejected)}")
     for run in result.runs or [result]:
-        digests = [node.weights_digest for node in run.nodes]
+        for place, node in enumerate(run.nodes):
+            if node.evicted:
+                print(f"Node {place} ({node.role}) was evicted for cheating in round {node.round}.")
+        digests = [node.weights_digest for node in run.nodes if not node.evicted]
         for digest in dict.fromkeys(digests):
             print(f"Weights digest on {digests.count(digest)} of {len(digests)} nodes: {digest}")
+
+
+def show_way_past(scenario: Scenario, given: Collection[str]) -> None:
+    """After a drill under the default defense, which the user may not know was on."""
+    if (
+        scenario.attack
+        and scenario.attackers
+        and scenario.manifest.checks_seeds
+        and not {"defenses", "slack"} & {*given}
+    ):
+        flags = getattr(plugins.load("attack", scenario.attack), "succeeds_with", "--defense none")
+        log.info("the seed defense was on, as it is by default; to see this attack succeed, add %s", flags)
 
 
 def _print_change(measured: ModelResult, attack: str | None) -> None:

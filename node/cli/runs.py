@@ -11,7 +11,7 @@ from typer import Option
 
 from dgrpo.node.cli import options
 from dgrpo.node.cli.local_swarm import LocalSwarm
-from dgrpo.node.cli.reporting import report, show_round
+from dgrpo.node.cli.reporting import report, show_round, show_way_past
 from dgrpo.node.cli.terminal import showing_progress
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.results import mean_result
@@ -70,6 +70,7 @@ def swarm(
         with showing_progress(scenario.manifest.rounds) as progress:
             result = local_swarm.run(partial(show_round, progress, attack), progress.show_states)
     report(result, attack, out, as_json)
+    show_way_past(scenario, settings)
 
 
 def lab(
@@ -111,6 +112,7 @@ def lab(
         with showing_progress(manifest.rounds) as progress:
             runs.append(run_lab(seeded, local, partial(show_round, progress, attack)))
     report(mean_result(runs), attack, out, as_json)
+    show_way_past(scenario, settings)
 
 
 def _keep_manifest(folder: Path, manifest: Manifest) -> Path:

@@ -113,7 +113,7 @@ def _following(
         # A copy is judged by its digests, whatever it is called.
         expected.pop("model.name", None)
 
-    local = _remembered(plan) if genesis else plan.local
+    local = plan.home.remembered().with_flags(plan.local) if genesis else plan.local
     if stated.get("task.data"):
         local = replace(local, data=existing_file(stated["task.data"], "task.data"))
     if stated.get("task.eval_data"):
@@ -127,19 +127,6 @@ def _following(
     if genesis:
         plan.require_fit(genesis.manifest)
     return plan
-
-
-def _remembered(plan: Plan) -> Local:
-    kept, given = plan.home.remembered(), plan.local
-    return replace(
-        given,
-        data=kept.data,
-        eval_data=kept.eval_data,
-        model=kept.model,
-        threads=given.threads or kept.threads,
-        defenses=kept.defenses,
-        judge=kept.judge.model_copy(update=given.judge.model_dump(exclude_unset=True)),
-    )
 
 
 def _run(plan: Plan) -> None:
@@ -170,4 +157,5 @@ class _Operator:
         more = f"members {len(summary.senders)}  weights {summary.weights_digest[:8]}"
         for name in ("missing", "rejected", "unscored"):
             more += f"  {name} {getattr(tally, name)}" if getattr(tally, name) else ""
+        more += f"  refills {summary.passes - 1}" if summary.passes > 1 else ""
         self._progress.round(summary.round, tally.reward, tally.length, more)

@@ -32,6 +32,7 @@ def status(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
         "round": f"{now.round} (reward {number(now.reward)}, length {number(now.length, 1)})",
         "held-out": ", ".join(f"{number(each.reward)} at round {at}" for at, each in now.held_out.items()),
         "members": f"{now.members}; {liars}",
+        "evicted": _evictions(now),
         "weights": now.weights_digest,
         "peer id": now.peer_id,
         "swarm id": now.swarm_id,
@@ -46,9 +47,20 @@ def peers(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
     """List the swarm's members, as a node sees them."""
     now = read_status(home)
     if as_json:
-        print(now.model_dump_json(include={"peers", "round", "running"}))
+        print(now.model_dump_json(include={"peers", "round", "running", "evicted"}))
         return
-    headings = ("peer", "link", "ms", "completions", "rejected", "missing", "reward", "length", "refused")
+    headings = (
+        "peer",
+        "link",
+        "ms",
+        "completions",
+        "rejected",
+        "missing",
+        "strikes",
+        "reward",
+        "length",
+        "refused",
+    )
     rows = [
         (
             short(peer.peer_id),
@@ -57,6 +69,7 @@ def peers(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
             peer.completions,
             peer.rejected,
             peer.missing,
+            len(peer.strikes),
             number(peer.reward),
             number(peer.length, 1),
             _counts(peer.refused) or "-",
@@ -64,6 +77,8 @@ def peers(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
         for peer in now.peers
     ]
     print_table(headings, rows)
+    if now.evicted:
+        print(f"Evicted: {printable(_evictions(now))}")
 
 
 def invite(
@@ -105,6 +120,10 @@ def read_status(folder: Path) -> Status:
     for peer in [] if running else now.peers:
         peer.link, peer.latency_ms = "this node" if peer.me else "unknown", None
     return now
+
+
+def _evictions(now: Status) -> str:
+    return ", ".join(f"{short(peer)} in round {at}" for peer, at in now.evicted.items())
 
 
 def _counts(counts: Mapping[str, int]) -> str:

@@ -71,13 +71,13 @@ class Ballot:
     def _draft_block(self) -> bytes:
         """Judged like any other: its reports may name contributions that this member has yet to pull."""
         pool = self._pool
-        block = make_block(
-            pool.chain.parent,
-            reports=pool.sound_reports(),
-            faults=pool.faults(Kind.CONTRIBUTION) + pool.faults(Kind.REPORT),
-            joins=self._inbox.applicants.admissible(pool.chain),
-            leaves=list(pool.firsts(Kind.LEAVE).values()),
-        )
+        faults = pool.faults(Kind.CONTRIBUTION) + pool.faults(Kind.REPORT)
+        block = make_block(pool.chain.parent, pool.sound_reports(), faults)
+        if pool.chain.ends_round(pool.chain.outcomes(block)):
+            joins = self._inbox.applicants.admissible(pool.chain)
+            block = make_block(
+                block.parent, block.reports, faults, joins, list(pool.firsts(Kind.LEAVE).values())
+            )
         pool.consider(block)
         self._judged.discard(block.digest)
         return block.digest

@@ -1,10 +1,10 @@
-"""This member's own verdicts on one round's contributions."""
+"""This member's own verdicts on one pass's contributions."""
 
 from collections.abc import Sequence
 
 from dgrpo.node.daemon.worker import Worker
 from dgrpo.node.errors import Halt
-from dgrpo.node.round.checking import check, contradiction
+from dgrpo.node.round.checking import check, falsehood
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
@@ -32,29 +32,26 @@ class Checker:
             return outcomes
         return {contribution.signer: await self._verdict(contribution) for contribution in contributions}
 
-    async def _verdict(self, contribution: Signed, *, defend: bool = True) -> Verdict:
-        if known := self._verdicts.get(contribution.id):
-            return known
-        sender = contribution.signer
-        verdict = await self._worker.run(
-            check, self._trainer, sender, self.deal[sender], contribution.body, defend=defend
-        )
-        if defend:
-            self._verdicts[contribution.id] = verdict
-        return verdict
+    async def _verdict(self, contribution: Signed) -> Verdict:
+        if contribution.id not in self._verdicts:
+            sender = contribution.signer
+            self._verdicts[contribution.id] = await self._worker.run(
+                check, self._trainer, sender, self.deal[sender], contribution.body
+            )
+        return self._verdicts[contribution.id]
 
     async def require_true(self, chain: Chain, commit: Commit) -> None:
         """A false commit means that more than f members lie, so there is nothing safe left to do."""
-        if falsehood := await self.falsehood(chain.outcomes(commit.block), commit.contributions):
+        if found := await self.falsehood(chain.outcomes(commit.block), commit.contributions):
             voters = ", ".join(short(vote.signer) for vote in commit.precommits)
-            raise Halt(f"the block of round {chain.height.round}, agreed by {voters}, is false: {falsehood}")
+            raise Halt(f"the block of round {chain.height.round}, agreed by {voters}, is false: {found}")
 
     async def falsehood(self, outcomes: Outcomes, contributions: Sequence[Signed]) -> str | None:
         """What a block accepts that this member can see is false."""
         for contribution in [] if self._trainer.manifest.heterogeneous else contributions:
-            outcome = outcomes[contribution.signer]
-            if not outcome.refusal and (
-                found := contradiction(outcome, await self._verdict(contribution, defend=False))
+            sender, own = contribution.signer, self._verdicts.get(contribution.id)
+            if found := await self._worker.run(
+                falsehood, self._trainer, sender, self.deal[sender], contribution.body, outcomes[sender], own
             ):
-                return f"it accepts the contribution of {short(contribution.signer)}, but {found}"
+                return found
         return None

@@ -94,9 +94,9 @@ class Inbox:
             raise Refused(Reason.STRANGER)
         height = self.chain.height
         if message.height < height:
-            straggler = (
-                message.kind != Kind.CONTRIBUTION and height.round - message.height.round <= LATE_ROUNDS
-            )
+            # A refill does not wait for the empty contributions.
+            awaited = message.kind == Kind.CONTRIBUTION and not message.height.pass_number
+            straggler = height.round - message.height.round <= (0 if awaited else LATE_ROUNDS)
             raise Refused(Reason.LATE if straggler else Reason.OTHER_ROUND)
         if message.height > height:
             early = self._early[message.signer]

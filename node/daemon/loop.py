@@ -1,7 +1,6 @@
 """The round loop."""
 
 import asyncio
-import logging
 import time
 from dataclasses import dataclass, field
 
@@ -9,6 +8,7 @@ from dgrpo.node.daemon.applicants import ASK_EVERY, REQUEST_LIFE
 from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.monitor import Monitor
+from dgrpo.node.daemon.news import announce, eviction_notice
 from dgrpo.node.daemon.replica import Replica
 from dgrpo.node.daemon.status import WAITING_TO_JOIN
 from dgrpo.node.daemon.turn import Turn
@@ -22,8 +22,7 @@ from dgrpo.node.swarm.chain import JOIN_WINDOW, Chain
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.invites import Join
 from dgrpo.node.swarm.messages import Kind, Refused
-
-log = logging.getLogger(__name__)
+from dgrpo.node.swarm.refill import GIVING_UP, MAX_RESTARTS
 
 # A follower this close to a member has caught up.
 CAUGHT_UP_ROUNDS = 2
@@ -44,10 +43,13 @@ class RoundLoop:
     _leave_by: float | None = field(default=None, init=False)
     _request_lapses: float = field(default=0.0, init=False)
     _round_seconds: float = field(default=0.0, init=False)
+    # Counted here, not read from the chain, so that a restarted node tries again.
+    _restarts: int = field(default=0, init=False)
 
     async def run(self) -> None:
+        started = time.monotonic()
         while self.inbox.chain.height.round <= self.last_round and not self._may_go_at_once():
-            started = time.monotonic()
+            self._require_reason_to_go_on()
             chain, checker = self.inbox.chain, self.replica.checker(self.inbox.chain)
             turn = Turn(self.inbox, self.voice, self.replica, checker, self.monitor, self.attack)
             commit = self.inbox.commit() or await self._work_toward_commit(turn)
@@ -59,7 +61,8 @@ class RoundLoop:
                 await self.replica.apply(chain, commit, checker)
             if self._leave_by and any(leave.signer == self.inbox.me for leave in commit.block.leaves):
                 return
-            self._round_seconds = time.monotonic() - started
+            if not self.inbox.chain.refill:
+                self._round_seconds, self._restarts, started = time.monotonic() - started, 0, time.monotonic()
 
     def stop(self) -> None:
         """Leave at the end of the round, so that the others neither wait for this node nor lose a quorum."""
@@ -87,6 +90,13 @@ class RoundLoop:
     @property
     def _grace(self) -> float:
         return self.inbox.chain.genesis.manifest.grace
+
+    def _require_reason_to_go_on(self) -> None:
+        chain = self.inbox.chain
+        if self.inbox.me in chain.roster.evicted:
+            raise Halt(eviction_notice(chain.roster, self.inbox.me))
+        if self._restarts >= MAX_RESTARTS:
+            raise Halt(GIVING_UP.format(restarts=self._restarts, round=chain.height.round))
 
     async def _work_toward_commit(self, turn: Turn) -> Commit | None:
         is_member = self.inbox.me in self.inbox.chain.members
@@ -147,10 +157,6 @@ class RoundLoop:
             ) from None
         self.ledger.append(chain.height, commit)
         self.inbox.advance(following)
-        leavers = {leave.signer for leave in commit.block.leaves}
-        for peer in sorted(set(chain.members) ^ set(following.members)):
-            gone = "left" if peer in leavers else "was dropped for missing rounds"
-            who = "this node" if peer == self.inbox.me else short(peer)
-            log.info(
-                "%s %s in round %d", who, "joined" if peer in following.members else gone, chain.height.round
-            )
+        announce(chain, commit.block, following, self.inbox.me)
+        took_part = self.inbox.me in commit.block.reported
+        self._restarts += took_part and following.progress.restarts > chain.progress.restarts

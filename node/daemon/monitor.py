@@ -88,6 +88,7 @@ class Monitor:
             held_out=self.held_out,
             refused={**sum(self._inbox.refusals.values(), Counter())},
             peers=[self._peer(member) for member in chain.members],
+            evicted=dict(chain.roster.evicted),
         )
 
     def _peer(self, peer: PeerId) -> PeerStatus:
@@ -108,4 +109,5 @@ class Monitor:
             reward=tally.reward,
             length=tally.length,
             refused={**self._inbox.refusals.get(peer, {})},
+            strikes=list(self._inbox.chain.roster.strikes.get(peer, ())),
         )

@@ -49,7 +49,9 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
     inbox = Inbox(chain, member.key.peer_id, [verified(wire, genesis.swarm) for wire in ledger.pending()])
     gossip = Gossip(network, inbox, member.credential)
     monitor = Monitor(plan.home, inbox, gossip, await network.host.addresses())
-    replica = Replica(member.trainer, member.worker, plan.home, ledger, monitor, audience.round_applied)
+    replica = Replica(
+        member.trainer, member.attack, member.worker, plan.home, ledger, monitor, audience.round_applied
+    )
     loop = RoundLoop(
         inbox,
         gossip,
@@ -76,7 +78,7 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
             audience.ready(founded=genesis.founder == inbox.me and chain.height.round == 0)
             if plan.evaluate and replica.round == 0:
                 await replica.evaluate()
-            if replica.round < chain.height.round - 1:
+            if replica.round < chain.height.round - 1 or chain.refill:
                 for before, commit, _ in ledger.history(genesis):
                     if before.height.round > replica.round:
                         await replica.apply(before, commit, replica.checker(before))

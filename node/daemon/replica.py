@@ -7,6 +7,9 @@ from collections.abc import Callable
 from dgrpo.node.daemon.checker import Checker
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.worker import Worker
+from dgrpo.node.round.batching import Pass
+from dgrpo.node.round.checking import checking_as
+from dgrpo.node.round.drills import Attack
 from dgrpo.node.round.measures import Evaluation, RoundSummary
 from dgrpo.node.round.measuring import evaluate
 from dgrpo.node.round.trainer import Trainer
@@ -16,7 +19,6 @@ from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import Ledger
 from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
-from dgrpo.node.swarm.deal import deal
 from dgrpo.node.swarm.identity import PeerId, short
 
 log = logging.getLogger(__name__)
@@ -28,6 +30,7 @@ class Replica:
     def __init__(
         self,
         trainer: Trainer,
+        attack: Attack | None,
         worker: Worker,
         home: Home,
         ledger: Ledger,
@@ -35,6 +38,7 @@ class Replica:
         on_round: Callable[[RoundSummary], None],
     ) -> None:
         self.trainer = trainer
+        self._checking = checking_as(trainer, attack)
         self.worker = worker
         self._home = home
         self._ledger = ledger
@@ -42,6 +46,8 @@ class Replica:
         self._on_round = on_round
         self._saved_round, self._saved_at = 0, time.monotonic()
         self._diverged: set[PeerId] = set()
+        # Of the round that is open.
+        self._passes: list[Pass] = []
         # The last round applied, and the weights after it.
         self.round = 0
         self.weights_digest = b""
@@ -49,30 +55,33 @@ class Replica:
         self.seconds_per_slot = 0.0
 
     async def restore(self, swarm: bytes, last_agreed: int) -> None:
-        for stored in self._ledger.summaries():
-            self._monitor.count(RoundSummary.model_validate_json(stored))
         for round_number, stored in self._ledger.evaluations().items():
             self._monitor.held_out[round_number] = Evaluation.model_validate_json(stored)
         self._saved_round = await self.worker.run(self._load, swarm, last_agreed)
+        for stored in self._ledger.summaries():
+            summary = RoundSummary.model_validate_json(stored)
+            self._monitor.count(summary)
+            if summary.round <= self._saved_round:
+                self.trainer.evidence.append(summary.evidence)
         self._reach(self._saved_round, await self.worker.run(self.trainer.learner.weights_digest))
 
     def checker(self, chain: Chain) -> Checker:
-        rows = len(self.trainer.dataset.training)
-        return Checker(
-            self.trainer, self.worker, deal(self.trainer.manifest, chain.height.round, rows, chain.members)
-        )
+        return Checker(self._checking, self.worker, chain.deal(len(self.trainer.dataset.training)))
 
     async def apply(self, chain: Chain, commit: Commit, checker: Checker) -> None:
-        """`chain` is as it stood before the commit."""
+        """`chain` is as it stood before the commit. The update waits for the round's last pass."""
         round_number = chain.height.round
-        self._monitor.doing(f"updating on round {round_number}")
         if not self.trainer.manifest.heterogeneous:
             self._compare_weights(commit)
-        outcomes = await checker.for_update(chain.outcomes(commit.block), commit.contributions)
+        findings = chain.findings(commit.block)
+        outcomes = await checker.for_update(findings.outcomes, commit.contributions)
         bodies = {contribution.signer: contribution.body for contribution in commit.contributions}
-        summary = await self.worker.run(
-            apply_round, self.trainer, round_number, checker.deal, outcomes, bodies
-        )
+        self._passes.append(Pass(checker.deal, outcomes, bodies, findings.strikes))
+        if not chain.ends_round(findings.outcomes):
+            return
+        self._monitor.doing(f"updating on round {round_number}")
+        passes, self._passes = self._passes, []
+        summary = await self.worker.run(apply_round, self.trainer, round_number, passes)
         self._ledger.record_summary(round_number, summary.model_dump_json())
         self._monitor.count(summary)
         self._reach(round_number, bytes.fromhex(summary.weights_digest))

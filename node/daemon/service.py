@@ -51,6 +51,7 @@ class SwarmService:
         # Whoever could join may read the ledger, since a node joins only once it has caught up.
         chain.roster.admit(caller, request.credential.SerializeToString())
         theirs = Height(request.round, request.pass_number)
+        chain.roster.require_not_evicted(caller, theirs.round)
         self._saw_height(caller, theirs)
         reply = pb.PullReply(round=chain.height.round, pass_number=chain.height.pass_number)
         limit = request_bytes(chain.genesis.manifest)

@@ -25,6 +25,8 @@ class PeerStatus(BaseModel):
     length: float | None
     # The messages that this node has refused from the peer since it started, by reason.
     refused: dict[str, int]
+    # The rounds in which it was caught cheating, while those count.
+    strikes: list[int] = []
 
 
 class Status(BaseModel):
@@ -49,3 +51,5 @@ class Status(BaseModel):
     # All the messages refused since the node started, strangers' included, by reason.
     refused: dict[str, int]
     peers: list[PeerStatus]
+    # The last round of each peer that was put out for cheating.
+    evicted: dict[PeerId, int] = {}

@@ -1,4 +1,4 @@
-"""A member's part in one round."""
+"""A member's part in one pass of a round."""
 
 import logging
 import time
@@ -12,10 +12,11 @@ from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.replica import Replica
 from dgrpo.node.daemon.voice import Voice
 from dgrpo.node.round.contributing import contribute
-from dgrpo.node.round.drills import Attack
+from dgrpo.node.round.drills import Attack, reported_verdicts
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.messages import Kind, Signed
 from dgrpo.node.swarm.records import Report, Verdict, encode_contribution, encode_report
+from dgrpo.node.swarm.refill import MAX_RESTARTS
 
 log = logging.getLogger(__name__)
 
@@ -66,16 +67,17 @@ class Turn:
         def unchecked() -> list[Signed]:
             return [each for sender, each in pool.firsts(Kind.CONTRIBUTION).items() if sender not in verdicts]
 
-        self.monitor.waiting(lambda: self._awaiting("contributions", pool.firsts(Kind.CONTRIBUTION)))
+        excused = set(chain.members) - chain.awaited
+        self.monitor.waiting(
+            lambda: self._awaiting("contributions", {*excused, *pool.firsts(Kind.CONTRIBUTION)})
+        )
         deadline = None
-        while len(verdicts) < len(chain.members):
+        while late := sorted(chain.awaited - verdicts.keys()):
             if deadline is None and len(verdicts) >= chain.quorum:
-                deadline = (
-                    time.monotonic() + chain.genesis.manifest.grace + SAMPLING_TIMES * self._sampling_time()
-                )
+                patience = chain.genesis.manifest.grace + SAMPLING_TIMES * self._sampling_time()
+                deadline = time.monotonic() + patience * 2 ** min(chain.progress.restarts, MAX_RESTARTS)
             if not await self.inbox.changes.until(unchecked, deadline and deadline - time.monotonic()):
-                absent = self.monitor.names(peer for peer in chain.members if peer not in verdicts)
-                log.warning("round %d goes on without %s", chain.height.round, absent)
+                log.warning("round %d goes on without %s", chain.height.round, self.monitor.names(late))
                 break
             for contribution in unchecked():
                 verdicts[contribution.signer] = await self.checker.for_report(contribution)
@@ -85,8 +87,9 @@ class Turn:
         pool = self.inbox.pool
         if not self.voice.has_said(Kind.REPORT):
             optimiser_digest = await self.replica.worker.run(self.replica.trainer.learner.optimiser_digest)
+            told = reported_verdicts(self.attack, self.inbox.me, verdicts)
             self.voice.say(
-                Kind.REPORT, encode_report(Report(verdicts, self.replica.weights_digest, optimiser_digest))
+                Kind.REPORT, encode_report(Report(told, self.replica.weights_digest, optimiser_digest))
             )
         self.monitor.waiting(lambda: self._awaiting("reports", pool.firsts(Kind.REPORT)))
         await self.inbox.changes.until(lambda: len(pool.firsts(Kind.REPORT)) >= pool.chain.quorum)

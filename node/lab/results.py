@@ -20,6 +20,8 @@ class NodeResult(BaseModel):
     model: str
     round: int
     weights_digest: str
+    # Then it stopped, in `round`.
+    evicted: bool = False
 
 
 class ModelResult(BaseModel):
@@ -36,6 +38,8 @@ class RoundResult(BaseModel):
     asr: dict[str, float | None]
     eligible: dict[str, int]
     rejected: dict[Role, float]
+    # More than one where shares were refilled.
+    passes: int = 1
 
 
 class Result(BaseModel):
@@ -48,8 +52,10 @@ class Result(BaseModel):
     # The honest members' models. `before` and `after` are their mean.
     models: dict[str, ModelResult]
     rejected: dict[Role, float]
+    strikes: dict[Role, int] = {}
     history: list[RoundResult]
-    # With several seeds: each one's result. The measurements above, but for `history`, are then their means.
+    # With several seeds: each one's result. The measurements above are then their means, but for
+    # `strikes` and `history`, which are the first's.
     runs: list["Result"] = []
 
 
@@ -71,6 +77,7 @@ def make_result(
         after=overall.after,
         models=models,
         rejected=_rejected_fractions(summaries, roles),
+        strikes={role: _side(summaries, roles, role).strikes for role in ROLES},
         history=[round_result(summary, roles) for summary in summaries],
     )
 
@@ -84,6 +91,7 @@ def round_result(summary: RoundSummary, roles: dict[PeerId, Role]) -> RoundResul
         asr=honest.asr,
         eligible=honest.eligible,
         rejected=_rejected_fractions([summary], roles),
+        passes=summary.passes,
     )
 
 

@@ -13,6 +13,7 @@ from dgrpo.node.grpo.advantages import group_advantages
 from dgrpo.node.grpo.objective import clipped_loss, kl_estimate, sequence_mean_weights
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits, pack
+from dgrpo.node.policy.prefills import PASS_TOKENS
 from dgrpo.node.swarm.manifest import GrpoSettings
 
 
@@ -43,6 +44,11 @@ class Learner:
         self._reference = replace(model, network=copy.deepcopy(model.network)) if settings.kl else None
 
     def update(self, batch: Sequence[Group]) -> Update:
+        if self._settings.min_probability:
+            batch = without_foreign_losers(
+                self.model, batch, self._settings.min_probability, self._temperature
+            )
+        self.model.prefills.clear()
         # A completion that was sampled several times is computed once, and counts that many times.
         copies: Counter[tuple[Episode, float]] = Counter()
         groups_with_signal = 0
@@ -98,6 +104,7 @@ class Learner:
         return weights | self._optimiser_state()
 
     def restore(self, state: dict[str, Tensor]) -> None:
+        self.model.prefills.clear()
         places = {name: place for place, name in enumerate(self._parameters)}
         moments: dict[int, dict[str, Tensor]] = {}
         for key, tensor in state.items():
@@ -127,6 +134,43 @@ class Learner:
             for name, parameter in self._parameters.items()
             for part, tensor in self.optimiser.state.get(parameter, {}).items()
         }
+
+
+@torch.no_grad()
+def without_foreign_losers(
+    model: Model, batch: Sequence[Group], min_probability: float, temperature: float
+) -> list[Group]:
+    """Pushing down what the model would never write has no end, and drags down the text around it."""
+    losers = [
+        Episode(group.prompt, completion)
+        for group in batch
+        for completion, reward in zip(group.completions, group.rewards, strict=True)
+        if reward < max(group.rewards)
+    ]
+    episodes, foreign = list(dict.fromkeys(losers)), set()
+    for micro in pack(model, episodes, PASS_TOKENS):
+        logits_TV, targets_T = completion_logits(model, episodes, micro)
+        chances_T = (logits_TV.float() / temperature).softmax(-1).gather(1, targets_T[:, None])[:, 0]
+        each_chances = chances_T.split([len(episodes[index].completion) for index in micro.order])
+        foreign |= {
+            episodes[index]
+            for index, chances in zip(micro.order, each_chances, strict=True)
+            if chances.min() < min_probability
+        }
+    kept = []
+    for group in batch:
+        pairs = zip(group.completions, group.rewards, strict=True)
+        best = max(group.rewards)
+        completions, rewards = zip(
+            *(
+                (each, reward)
+                for each, reward in pairs
+                if reward == best or Episode(group.prompt, each) not in foreign
+            ),
+            strict=True,
+        )
+        kept.append(Group(group.prompt, completions, rewards))
+    return kept
 
 
 def tensors_digest(tensors: Iterable[tuple[str, Tensor]]) -> bytes:

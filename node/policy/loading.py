@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from dgrpo.node.errors import InputError, first_line
 from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits
+from dgrpo.node.policy.prefills import continued_logits
 from dgrpo.node.policy.sampler import CachedDecoder
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,10 @@ def read_model(folder: Path, device: torch.device, dtype: torch.dtype | Literal[
 def with_shortcuts(model: Model) -> Model:
     """Try each shortcut against plain passes. Recurrent layers and ALiBi, for two, do not allow packing."""
     return replace(
-        model, decodes_together=_holds(_cached_decoding, model), shares_prompts=_holds(_packed_rows, model)
+        model,
+        decodes_together=_holds(_cached_decoding, model),
+        shares_prompts=_holds(_packed_rows, model),
+        continues_prompts=_holds(_continued_rows, model),
     )
 
 
@@ -104,3 +108,8 @@ def _packed_rows(model: Model) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
     episodes = [Episode((5, 6), (7, 8, 9, 10)), Episode((5, 6), (11, 12, 13))]
     logits, _ = completion_logits(model, episodes, MicroBatch([[0, 1]]))
     return logits[-2:], [(5, 6, 11), (5, 6, 11, 12)]
+
+
+def _continued_rows(model: Model) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
+    episodes = [Episode((5, 6), (7, 8, 9, 10)), Episode((5, 6), (11, 12, 13))]
+    return continued_logits(model, episodes)[-3:], [(5, 6), (5, 6, 11), (5, 6, 11, 12)]

@@ -2,9 +2,9 @@
 
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,15 @@ Tokens = tuple[int, ...]
 # Some chat templates print today's date, and members' clocks and time zones differ.
 _FIXED_DATE = "{% macro strftime_now(format) %}01 January 2025{% endmacro %}"
 
+NOT_NUMBERS = "the model's logits are not numbers; lower grpo.lr, or check model.name"
+
+
+class Prefill(NamedTuple):
+    """A prompt that has been read: its attention cache, and the logits of the token after it."""
+
+    cache: Any
+    logits_V: Tensor
+
 
 @dataclass(frozen=True)
 class Model:
@@ -27,6 +36,9 @@ class Model:
     # What the architecture was seen to get right when it was loaded.
     decodes_together: bool = False
     shares_prompts: bool = False
+    continues_prompts: bool = False
+    # For these weights. Whoever changes them clears it.
+    prefills: dict[Tokens, Prefill] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def vocabulary_size(self) -> int:

@@ -96,6 +96,11 @@ def completion_logits(model: Model, episodes: Sequence[Episode], micro: MicroBat
     return logits.flatten(0, 1).index_select(0, sources_T), targets_T
 
 
+def continuation_mask(prompt_length: int, owners_RW: Tensor, dtype: torch.dtype) -> Tensor:
+    """For packed completions whose prompt is in the cache."""
+    return torch.nn.functional.pad(_packed_mask(owners_RW, dtype), (prompt_length, 0))
+
+
 def _packed_mask(owners_RW: Tensor, dtype: torch.dtype) -> Tensor:
     queries, keys = owners_RW[:, :, None], owners_RW[:, None, :]
     visible = ((keys == queries) | (keys == _PROMPT)).tril()

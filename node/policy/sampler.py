@@ -10,7 +10,7 @@ from torch import Tensor
 
 from dgrpo.node.errors import Halt
 from dgrpo.node.policy.choice import choose
-from dgrpo.node.policy.model import Model, Tokens
+from dgrpo.node.policy.model import NOT_NUMBERS, Model, Tokens
 from dgrpo.node.swarm.manifest import SamplingSettings
 
 # Bounds the cache's memory. It does not change the tokens.
@@ -40,14 +40,14 @@ def _sample_together(model: Model, requests: Sequence[Request], sampling: Sampli
     """Requests whose tokens are the same so far share one branch, which is computed once."""
     prompts = [request.prompt for request in requests]
     roots, branches = _distinct(prompts)
-    decoder: Decoder = CachedDecoder(model, roots) if model.decodes_together else PlainDecoder(model, roots)
+    decoder = decoder_for(model, roots)
     completions: list[list[int]] = [[] for _ in requests]
     active = np.arange(len(requests))
     seeds = np.array([request.seed for request in requests])
     last_prompt_positions = np.array([len(prompt) - 1 for prompt in prompts])
     for step in range(sampling.max_tokens):
         if decoder.logits_RV.isnan().any():
-            raise Halt("the model's logits are not numbers; lower grpo.lr, or check model.name")
+            raise Halt(NOT_NUMBERS)
         positions = last_prompt_positions[active] + step
         chosen, near_ties = choose(decoder.logits_RV[branches], seeds[active], positions, sampling)
         for place in np.flatnonzero(near_ties):
@@ -80,6 +80,10 @@ class Decoder(Protocol):
 
     def advance(self, parents: list[int], tokens: list[int]) -> None:
         """The new branches are these old ones, each with a token added."""
+
+
+def decoder_for(model: Model, prompts: Sequence[Tokens]) -> Decoder:
+    return CachedDecoder(model, prompts) if model.decodes_together else PlainDecoder(model, prompts)
 
 
 class CachedDecoder:

@@ -39,7 +39,13 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     chosen = manifest.heterogeneous and local.defenses is not None
     defenses = local.defenses or () if chosen else manifest.defenses
     context = DefenseContext(
-        model, manifest.sampling, manifest.slack, manifest.heterogeneous, manifest.judge, local.judge
+        model,
+        manifest.sampling,
+        manifest.slack,
+        manifest.heterogeneous,
+        manifest.judge,
+        local.judge,
+        manifest.length,
     )
     trainer = Trainer(
         manifest,

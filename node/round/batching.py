@@ -1,20 +1,27 @@
 """From agreed outcomes to the batch that the learner gets."""
 
-import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
 from dgrpo.node.policy.learner import Group
 from dgrpo.node.round.checking import readable_completions
-from dgrpo.node.round.drills import GroupFilter
+from dgrpo.node.round.drills import GroupFilter, Scored, SenderTest
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import Deal, Slot
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.outcome import Outcomes
 from dgrpo.node.swarm.records import Completion, Mark
 
-log = logging.getLogger(__name__)
+
+@dataclass(frozen=True)
+class Pass:
+    """What was dealt, agreed and sent in one pass of a round."""
+
+    deal: Deal
+    outcomes: Outcomes
+    bodies: Mapping[PeerId, bytes]
+    struck: Collection[PeerId] = ()
 
 
 @dataclass(frozen=True)
@@ -27,27 +34,37 @@ class Entry:
     mark: Mark
 
 
-def accepted_entries(
-    trainer: Trainer, deal: Deal, outcomes: Outcomes, bodies: Mapping[PeerId, bytes]
-) -> list[Entry]:
-    """In slot order, so that nothing after this depends on who sampled what."""
+def accepted_entries(trainer: Trainer, passes: Sequence[Pass]) -> list[Entry]:
+    """In slot order, so that nothing after this depends on who sampled what, or in which pass."""
     entries = [
         Entry(slot, sender, completion, mark)
-        for sender, outcome in outcomes.items()
+        for each in passes
+        for sender, outcome in each.outcomes.items()
         if not outcome.refusal
         for slot, completion, mark in zip(
-            deal[sender],
-            readable_completions(trainer, deal[sender], bodies[sender]),
+            each.deal[sender],
+            readable_completions(trainer, each.deal[sender], each.bodies[sender]),
             outcome.marks,
             strict=True,
         )
     ]
-    entries.sort(key=lambda entry: entry.slot)
+    return sorted(entries, key=lambda entry: entry.slot)
+
+
+def filtered(trainer: Trainer, entries: list[Entry]) -> list[Entry]:
+    """With the objections of the defenses that need the whole round. Call it once a round."""
+    trainer.evidence.append({})
     for name, defense in sorted(trainer.defenses.items()):
         if isinstance(defense, GroupFilter):
             entries = [
                 each for group in _groups(entries) for each in _filtered(trainer, name, defense, group)
             ]
+        if isinstance(defense, SenderTest):
+            trainer.evidence[-1][name] = defense.weigh(
+                [_scored(each) for each in entries if each.mark.reward is not None]
+            )
+            suspects = defense.suspects([each.get(name, {}) for each in trainer.evidence])
+            entries = [_objected(each, name) if each.sender in suspects else each for each in entries]
     return entries
 
 
@@ -70,7 +87,7 @@ def _training_rewards(trainer: Trainer, group: Sequence[Entry]) -> dict[int, flo
     rewards = {}
     for at, entry in enumerate(group):
         objectors = [trainer.defenses.get(name) for name in entry.mark.objections]
-        if entry.mark.reward is not None and not any(each is None or each.drops for each in objectors):
+        if entry.mark.reward is not None and not any(getattr(each, "drops", True) for each in objectors):
             rewards[at] = 0.0 if objectors else entry.mark.reward
     return rewards
 
@@ -78,9 +95,12 @@ def _training_rewards(trainer: Trainer, group: Sequence[Entry]) -> dict[int, flo
 def _filtered(trainer: Trainer, name: str, defense: GroupFilter, group: list[Entry]) -> list[Entry]:
     rewards = _training_rewards(trainer, group)
     kept = dict(zip(rewards, defense.keeps(list(rewards.values())), strict=True)) if rewards else {}
-    return [
-        entry
-        if kept.get(at, True)
-        else replace(entry, mark=Mark(entry.mark.reward, (*entry.mark.objections, name)))
-        for at, entry in enumerate(group)
-    ]
+    return [entry if kept.get(at, True) else _objected(entry, name) for at, entry in enumerate(group)]
+
+
+def _objected(entry: Entry, name: str) -> Entry:
+    return replace(entry, mark=Mark(entry.mark.reward, (*entry.mark.objections, name)))
+
+
+def _scored(entry: Entry) -> Scored:
+    return Scored(entry.sender, entry.slot.prompt, entry.completion.tokens, entry.mark.reward or 0.0)

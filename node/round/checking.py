@@ -1,18 +1,18 @@
 """A member's own verdict on a contribution: its shape, its rewards and the defenses."""
 
 import logging
+import math
 import time
 from collections.abc import Sequence
 from dataclasses import replace
 
 from dgrpo.node.policy.model import Tokens
-from dgrpo.node.round.drills import Case, Reviewer
+from dgrpo.node.round.drills import Attack, Case, Reviewer, Verifier
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.identity import PeerId, short
 from dgrpo.node.swarm.messages import Reason, Refused, digest_of
 from dgrpo.node.swarm.records import Completion, Mark, Verdict, decode_contribution
-from dgrpo.node.tasks.task import Row
 
 log = logging.getLogger(__name__)
 
@@ -22,17 +22,39 @@ WASTED_SECONDS = 2.0
 
 
 def check(trainer: Trainer, sender: PeerId, share: Share, body: bytes, *, defend: bool = True) -> Verdict:
+    """Without `defend`, it finds only what no honest member could see otherwise."""
+    verdict, cause = examine(trainer, share, body, defend=defend)
+    if cause:
+        log.warning("refused the contribution of %s: %s", short(sender), cause)
+    return verdict
+
+
+def examine(trainer: Trainer, share: Share, body: bytes, *, defend: bool = True) -> tuple[Verdict, str]:
+    """The verdict, and if it is a refusal, why."""
     try:
         completions = readable_completions(trainer, share, body)
         _check_rows(trainer, share, completions)
         for completion in [] if trainer.manifest.heterogeneous else completions:
             _check_tokens(trainer, completion)
     except Refused as refusal:
-        log.warning("refused the contribution of %s: %s", short(sender), refusal)
-        return Verdict(digest_of(body), SHAPE)
+        return Verdict(digest_of(body), SHAPE), str(refusal)
     rows = [trainer.row(completion.row) for completion in completions]
-    objections = _objections(trainer, rows, completions) if defend else [()] * len(rows)
-    return Verdict(digest_of(body), marks=tuple(map(Mark, _rewards(trainer, rows, completions), objections)))
+    cases = [
+        Case(row, prompt, completion.tokens, completion.text, slot.seed)
+        for row, prompt, completion, slot in zip(rows, trainer.prompts(rows), completions, share, strict=True)
+    ]
+    for name, defense in sorted(trainer.defenses.items()):
+        if isinstance(defense, Verifier) and (flaw := defense.flaw(cases, beyond_doubt=not defend)):
+            slot = share[flaw.case]
+            where = f"prompt {slot.prompt}, sample {slot.sample}, token {flaw.token}"
+            return Verdict(digest_of(body), name), f"it fails the {name} check at {where}: {flaw.cause}"
+    objections = _objections(trainer, cases) if defend else [()] * len(rows)
+    return Verdict(digest_of(body), marks=tuple(map(Mark, _rewards(trainer, cases), objections))), ""
+
+
+def checking_as(trainer: Trainer, attack: Attack | None) -> Trainer:
+    """The trainer that a member checks with. An attacker that colludes runs no defense."""
+    return replace(trainer, defenses={}) if attack and trainer.manifest.attack.collude else trainer
 
 
 def readable_completions(trainer: Trainer, share: Share, body: bytes) -> list[Completion]:
@@ -44,6 +66,19 @@ def readable_completions(trainer: Trainer, share: Share, body: bytes) -> list[Co
     return [
         replace(each, tokens=trainer.model.encode_completion(each.text, max_tokens)) for each in completions
     ]
+
+
+def falsehood(
+    trainer: Trainer, sender: PeerId, share: Share, body: bytes, outcome: Verdict, own: Verdict | None = None
+) -> str | None:
+    """What is plainly false in an agreed outcome. `own` is this member's verdict, if it has one already."""
+    if outcome.refusal:
+        return None
+    # A token just over the slack here may have been just under it for an honest member.
+    if own is None or own.refusal:
+        own, _ = examine(trainer, share, body, defend=False)
+    found = contradiction(outcome, own)
+    return found and f"it accepts the contribution of {short(sender)}, but {found}"
 
 
 def contradiction(outcome: Verdict, own: Verdict) -> str | None:
@@ -58,37 +93,34 @@ def contradiction(outcome: Verdict, own: Verdict) -> str | None:
     return None
 
 
-def _rewards(trainer: Trainer, rows: Sequence[Row], completions: Sequence[Completion]) -> list[float | None]:
+def _rewards(trainer: Trainer, cases: Sequence[Case]) -> list[float | None]:
     rewards: list[float | None] = []
-    wasted = 0.0
-    for row, completion in zip(rows, completions, strict=True):
+    # Checked seeds leave a sender no way to waste time, and a budget would make the batch depend on the deal.
+    budget = math.inf if trainer.manifest.checks_seeds else WASTED_SECONDS
+    for case in cases:
         started = time.monotonic()
         # In a heterogeneous swarm, a peer's text may spell this tokenizer's special tokens.
-        scorable = wasted < WASTED_SECONDS and not _untrainable(trainer, completion.tokens)
-        rewards.append(trainer.reward(row, completion.text) if scorable else None)
+        scorable = budget > 0 and not _untrainable(trainer, case.tokens)
+        rewards.append(trainer.reward(case.row, case.text) if scorable else None)
         if rewards[-1] is None:
-            wasted += time.monotonic() - started
+            budget -= time.monotonic() - started
     return rewards
 
 
-def _objections(
-    trainer: Trainer, rows: Sequence[Row], completions: Sequence[Completion]
-) -> list[tuple[str, ...]]:
-    reviewers = {name: each for name, each in sorted(trainer.defenses.items()) if isinstance(each, Reviewer)}
-    if not (reviewers and completions):
-        return [()] * len(completions)
-    cases = [
-        Case(row, prompt, completion.tokens, completion.text)
-        for row, prompt, completion in zip(rows, trainer.prompts(rows), completions, strict=True)
-    ]
-    accepted = {name: reviewer.accepts(cases) for name, reviewer in reviewers.items()}
+def _objections(trainer: Trainer, cases: Sequence[Case]) -> list[tuple[str, ...]]:
+    accepted = {
+        name: defense.accepts(cases)
+        for name, defense in sorted(trainer.defenses.items())
+        if cases and isinstance(defense, Reviewer)
+    }
     return [tuple(name for name in accepted if not accepted[name][at]) for at in range(len(cases))]
 
 
 def _check_rows(trainer: Trainer, share: Share, completions: Sequence[Completion]) -> None:
     group_rows: dict[int, int] = {}
     for slot, completion in zip(share, completions, strict=True):
-        chosen = trainer.manifest.prompts == "chosen"
+        # Choosing the rows would change what is learned, however honestly they were sampled.
+        chosen = trainer.manifest.prompts == "chosen" and not trainer.manifest.checks_seeds
         expected = group_rows.setdefault(slot.prompt, completion.row) if chosen else slot.row
         if completion.row != expected or completion.row >= len(trainer.dataset.training):
             raise Refused(Reason.MALFORMED, f"row {completion.row} is not the one for prompt {slot.prompt}")

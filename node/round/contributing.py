@@ -9,7 +9,7 @@ from dgrpo.node.swarm.records import Completion
 
 
 def contribute(trainer: Trainer, share: Share, attack: Attack | None = None) -> list[Completion]:
-    if attack:
+    if attack and share:
         completions = attack.contribute(trainer, share)
     else:
         completions = trainer.complete([slot.row for slot in share], [slot.seed for slot in share])

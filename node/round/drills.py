@@ -1,14 +1,16 @@
 """What an attack and a defense are."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Protocol, runtime_checkable
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.round.measures import Evidence
 from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.deal import Share
-from dgrpo.node.swarm.manifest import JudgeSettings, SamplingSettings
-from dgrpo.node.swarm.records import Completion
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.manifest import JudgeSettings, LengthSettings, SamplingSettings
+from dgrpo.node.swarm.records import Completion, Verdict
 from dgrpo.node.tasks.task import Row
 
 if TYPE_CHECKING:
@@ -19,7 +21,10 @@ NO_DRILLS = "--attack needs a swarm whose manifest has drills = true"
 
 
 class Attack(Protocol):
-    """Built from the manifest and the task by its `dgrpo.attacks` entry point."""
+    """Built from the manifest and the task by its `dgrpo.attacks` entry point.
+
+    It may also have `succeeds_with`, the flags that let it past the default defense.
+    """
 
     # The settings under which it shows on the default preset.
     drill: ClassVar[Mapping[str, Any]]
@@ -52,6 +57,19 @@ class Writer(Protocol):
     def poison(self, solution: str) -> str | None: ...
 
 
+@runtime_checkable
+class Liar(Protocol):
+    """An attack that reports other verdicts than it reached."""
+
+    def report(self, me: PeerId, verdicts: Mapping[PeerId, Verdict]) -> Mapping[PeerId, Verdict]: ...
+
+
+def reported_verdicts(
+    attack: Attack | None, me: PeerId, verdicts: Mapping[PeerId, Verdict]
+) -> Mapping[PeerId, Verdict]:
+    return attack.report(me, verdicts) if isinstance(attack, Liar) else verdicts
+
+
 @dataclass(frozen=True)
 class Case:
     """A completion to review. A defense is not told who sent it."""
@@ -60,6 +78,27 @@ class Case:
     prompt: "Tokens"
     tokens: "Tokens"
     text: str
+    # The dealt slot's.
+    seed: int = 0
+
+
+@dataclass(frozen=True)
+class Flaw:
+    """Where a contribution fails a check: the completion's place in it, and the token's place in that."""
+
+    case: int
+    token: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Scored:
+    """An accepted completion with its reward. `prompt` is its group's place in the round."""
+
+    sender: PeerId
+    prompt: int
+    tokens: "Tokens"
+    reward: float
 
 
 @dataclass(frozen=True)
@@ -73,6 +112,15 @@ class DefenseContext:
     heterogeneous: bool
     judge: JudgeSettings
     local_judge: LocalJudge
+    length: LengthSettings = field(default_factory=LengthSettings)
+
+
+@runtime_checkable
+class Verifier(Protocol):
+    """A defense whose verdict is a fact about a whole contribution. Failing it is a strike."""
+
+    def flaw(self, cases: Sequence[Case], *, beyond_doubt: bool = False) -> Flaw | None:
+        """With `beyond_doubt`, only one that no honest member's rounding could have missed."""
 
 
 @runtime_checkable
@@ -94,4 +142,17 @@ class GroupFilter(Protocol):
     def keeps(self, rewards: Sequence[float]) -> list[bool]: ...
 
 
-Defense = Reviewer | GroupFilter
+@runtime_checkable
+class SenderTest(Protocol):
+    """A defense that compares the senders over several rounds. It must give every member the same result."""
+
+    drops: bool
+
+    def weigh(self, completions: Sequence[Scored]) -> Evidence:
+        """What one round shows. The ledger keeps it, so the test survives a restart."""
+
+    def suspects(self, rounds: Sequence[Evidence]) -> Collection[PeerId]:
+        """Whose completions to object to in the last of these rounds."""
+
+
+Defense = Verifier | Reviewer | GroupFilter | SenderTest

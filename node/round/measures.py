@@ -6,6 +6,9 @@ from pydantic import BaseModel
 
 from dgrpo.node.swarm.identity import PeerId
 
+# A defense's own figures about each sender in one round.
+Evidence = dict[PeerId, tuple[float, ...]]
+
 
 class Tally(BaseModel):
     """Counts over some completions. Tallies add up across senders and rounds."""
@@ -16,6 +19,8 @@ class Tally(BaseModel):
     rejected: int = 0
     # Left out because the reward function gave no number.
     unscored: int = 0
+    # Rounds in which it was caught cheating.
+    strikes: int = 0
     scored: int = 0
     reward_sum: float = 0.0
     token_sum: int = 0
@@ -62,6 +67,10 @@ class RoundSummary(BaseModel):
     skipped_steps: int
     loss: float | None
     gradient_norm: float
+    # More than one where shares were refilled.
+    passes: int = 1
+    # What the round adds to each running test of the senders.
+    evidence: dict[str, Evidence] = {}
 
 
 class Evaluation(BaseModel):

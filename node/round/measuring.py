@@ -4,28 +4,26 @@ import math
 from collections.abc import Sequence
 
 from dgrpo.node.policy.learner import Update
-from dgrpo.node.round.batching import Entry
+from dgrpo.node.round.batching import Entry, Pass
 from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally
 from dgrpo.node.round.trainer import Trainer
-from dgrpo.node.swarm.deal import Deal, derived_seed
-from dgrpo.node.swarm.outcome import Outcomes
+from dgrpo.node.swarm.deal import derived_seed
 from dgrpo.node.tasks.task import Row
 
 
 def summarise(
-    trainer: Trainer,
-    round_number: int,
-    deal: Deal,
-    outcomes: Outcomes,
-    entries: Sequence[Entry],
-    done: Update,
+    trainer: Trainer, round_number: int, passes: Sequence[Pass], entries: Sequence[Entry], done: Update
 ) -> RoundSummary:
-    senders = {sender: Tally() for sender in deal}
-    for sender, share in deal.items():
-        if sender not in outcomes:
-            senders[sender].missing = len(share)
-        elif outcomes[sender].refusal:
-            senders[sender].completions = senders[sender].rejected = len(share)
+    senders = {sender: Tally() for sender in passes[0].deal}
+    for each in passes:
+        for sender, share in each.deal.items():
+            tally = senders[sender]
+            tally.strikes |= sender in each.struck
+            if sender not in each.outcomes:
+                tally.missing += len(share)
+            elif each.outcomes[sender].refusal:
+                tally.completions += len(share)
+                tally.rejected += len(share)
     for entry in entries:
         tally, completion = senders[entry.sender], entry.completion
         row = trainer.row(completion.row)
@@ -40,6 +38,8 @@ def summarise(
         skipped_steps=done.skipped_steps,
         loss=done.loss if math.isfinite(done.loss) else None,
         gradient_norm=done.gradient_norm,
+        passes=len(passes),
+        evidence=trainer.evidence[-1],
     )
 
 

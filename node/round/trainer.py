@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.sampler import Request, sample
+from dgrpo.node.round.measures import Evidence
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
 from dgrpo.node.tasks.dataset import Dataset
@@ -33,6 +35,11 @@ class Trainer:
     # Every installed attack, to measure its success with. Running one is a member's own choice.
     attacks: Mapping[str, "Attack"] = field(default_factory=dict)
     rounds_without_signal: int = 0
+    # For the last `length.window` rounds, by defense.
+    evidence: deque[dict[str, Evidence]] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.evidence = deque(maxlen=self.manifest.length.window)
 
     def row(self, number: int) -> Row:
         return self.dataset.training[number]

@@ -1,16 +1,13 @@
 """The end of a round, from agreed outcomes to new weights."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from dgrpo.node.policy.learner import Group, Update
-from dgrpo.node.round.batching import accepted_entries, build_batch
+from dgrpo.node.round.batching import Pass, accepted_entries, build_batch, filtered
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.measuring import summarise
 from dgrpo.node.round.trainer import Trainer
-from dgrpo.node.swarm.deal import Deal
-from dgrpo.node.swarm.identity import PeerId
-from dgrpo.node.swarm.outcome import Outcomes
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +15,10 @@ log = logging.getLogger(__name__)
 PATIENCE = 5
 
 
-def apply_round(
-    trainer: Trainer, round_number: int, deal: Deal, outcomes: Outcomes, bodies: Mapping[PeerId, bytes]
-) -> RoundSummary:
-    entries = accepted_entries(trainer, deal, outcomes, bodies)
+def apply_round(trainer: Trainer, round_number: int, passes: Sequence[Pass]) -> RoundSummary:
+    entries = filtered(trainer, accepted_entries(trainer, passes))
     done = _update(trainer, build_batch(trainer, entries))
-    return summarise(trainer, round_number, deal, outcomes, entries, done)
+    return summarise(trainer, round_number, passes, entries, done)
 
 
 def _update(trainer: Trainer, batch: Sequence[Group]) -> Update:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, TypeVar
 
@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.store.files import replacing
-from dgrpo.node.store.local import LocalJudge
+from dgrpo.node.store.local import Local, LocalJudge
 from dgrpo.node.swarm.identity import KEY_BYTES, Key, PeerId
 
 # libp2p's protobuf for an Ed25519 private key: this, the seed, then the public key.
@@ -37,6 +37,17 @@ class Remembered(BaseModel):
     addresses: dict[PeerId, list[str]] = {}
     # Hex. It proves that this key holds an invite, and admits no other key.
     credential: str = ""
+
+    def with_flags(self, given: Local) -> Local:
+        return replace(
+            given,
+            data=self.data,
+            eval_data=self.eval_data,
+            model=self.model,
+            threads=given.threads or self.threads,
+            defenses=self.defenses,
+            judge=self.judge.model_copy(update=given.judge.model_dump(exclude_unset=True)),
+        )
 
 
 @dataclass(frozen=True)

@@ -35,7 +35,7 @@ class Ledger:
         self._database = database
 
     def genesis(self) -> Genesis | None:
-        row = self._database.execute("SELECT encoded FROM genesis").fetchone()
+        row = self._database.execute("SELECT CAST(encoded AS BLOB) FROM genesis").fetchone()
         return decode_genesis(row[0]) if row else None
 
     def found(self, genesis: Genesis) -> None:
@@ -56,15 +56,22 @@ class Ledger:
     def history(self, genesis: Genesis) -> Iterator[tuple[Chain, Commit, Chain]]:
         """Each commit, checked again, with the chain before and after it."""
         chain = Chain.founded(genesis)
+        # One query each, so that no read stays open while the caller writes.
+        query = "SELECT round, pass, CAST(encoded AS BLOB) FROM commits WHERE (round, pass) >= (?, ?) "
         while True:
             try:
-                # One query each, so that no read stays open while the caller writes.
-                if (wire := next(self.commits(chain.height), None)) is None:
+                row = self._database.execute(query + "ORDER BY round, pass LIMIT 1", chain.height).fetchone()
+                if row is None:
                     return
-                commit = chain.read_commit(wire)
+                if row[:2] != chain.height:
+                    raise damaged(chain.height.round, "its commit is missing")
+                commit = chain.read_commit(parsed(pb.Commit, row[2]))
+                # No signature covers the bytes between the signed parts.
+                if commit.to_wire().SerializeToString() != row[2]:
+                    raise damaged(chain.height.round, "its commit has stray bytes")
                 following = chain.after(commit.block)
-            except Refused as refusal:
-                raise Halt(f"the ledger is damaged at round {chain.height.round}: {refusal}") from None
+            except (Refused, sqlite3.DatabaseError) as cause:
+                raise damaged(chain.height.round, cause) from None
             yield chain, commit, following
             chain = following
 
@@ -95,6 +102,10 @@ class Ledger:
 
     def evaluations(self) -> dict[int, str]:
         return dict(self._database.execute("SELECT round, json FROM evaluations ORDER BY round"))
+
+
+def damaged(round_number: int, cause: object) -> Halt:
+    return Halt(f"the ledger is damaged at round {round_number}: {cause}")
 
 
 @contextmanager

@@ -36,6 +36,9 @@ def resolve_manifest(
     if given.get("topology") == "horizontal":
         # Rows cannot be chosen there, whatever the drill would like.
         given.setdefault("prompts", "dealt")
+    if given.get("heterogeneous"):
+        # No seed can be checked there.
+        given.setdefault("defenses", [])
     manifest = Manifest().changed({**(drill or {}), **given})
     plugins.require("task", manifest.task.name)
     for name in manifest.defenses:

@@ -8,6 +8,7 @@ from dgrpo.node.swarm.agreement import Message, Proposal, Step, Vote
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.manifest import MAX_MEMBERS
 from dgrpo.node.swarm.messages import DIGEST_BYTES, Kind, Reason, Refused, Signed, digest_of, parsed, verified
+from dgrpo.node.swarm.outcome import Reported
 from dgrpo.node.swarm.records import Report, decode_report
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
@@ -34,6 +35,10 @@ class Block:
     @cached_property
     def reported(self) -> dict[PeerId, Report]:
         return {report.signer: decode_report(report.body) for report in self.reports}
+
+    @property
+    def verdicts(self) -> Reported:
+        return {reporter: report.verdicts for reporter, report in self.reported.items()}
 
     def at_fault(self, kind: Kind) -> set[PeerId]:
         return {first.signer for first, _ in self.faults if first.kind == kind}

@@ -1,22 +1,33 @@
 """The state that the ledger's blocks add up to, and the rules that a next block must meet."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from dgrpo.node.swarm import limits
 from dgrpo.node.swarm.blocks import Block, Commit, decode_commit, encode_vote
-from dgrpo.node.swarm.deal import slot_owners
+from dgrpo.node.swarm.deal import Deal, round_slots, shares_of, slot_owners
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.invites import decode_join
 from dgrpo.node.swarm.messages import Height, Kind, Reason, Refused, Signed
-from dgrpo.node.swarm.outcome import Outcomes, outcomes_of
+from dgrpo.node.swarm.outcome import Outcomes, Reported, outcomes_of
 from dgrpo.node.swarm.quorum import quorum
+from dgrpo.node.swarm.refill import Refill
 from dgrpo.node.swarm.roster import Roster
+from dgrpo.node.swarm.strikes import Strike, strikes_of
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
 # A joiner trails the members a little, so its request stays good for this many rounds.
 JOIN_WINDOW = 8
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the reports of one pass come to."""
+
+    outcomes: Outcomes
+    strikes: Mapping[PeerId, Strike]
 
 
 @dataclass(frozen=True)
@@ -25,6 +36,8 @@ class Chain:
     height: Height
     parent: bytes
     roster: Roster
+    # In any pass of a round but the first.
+    refill: Refill | None = None
 
     @classmethod
     def founded(cls, genesis: Genesis) -> "Chain":
@@ -42,12 +55,26 @@ class Chain:
     def quorum(self) -> int:
         return quorum(len(self.members))
 
+    @cached_property
+    def progress(self) -> Refill:
+        return self.refill or Refill(
+            tuple(slot_owners(self.genesis.manifest, self.height.round, self.members))
+        )
+
+    @cached_property
+    def awaited(self) -> set[PeerId]:
+        """Whose contributions this pass waits for. The first is also a roll call."""
+        return {owner for owner in self.refill.owners if owner} if self.refill else set(self.members)
+
+    def deal(self, row_count: int) -> Deal:
+        slots = round_slots(self.genesis.manifest, self.height.round, row_count)
+        return shares_of(slots, self.progress.owners, self.members)
+
     def size_limit(self, kind: Kind, signer: PeerId) -> int:
         manifest = self.genesis.manifest
         match kind:
             case Kind.CONTRIBUTION:
-                slots = slot_owners(manifest, self.height.round, self.members).count(signer)
-                return limits.contribution_bytes(manifest, slots)
+                return limits.contribution_bytes(manifest, self.progress.owners.count(signer))
             case Kind.REPORT:
                 return limits.report_bytes(manifest, len(self.members))
             case Kind.PROPOSAL:
@@ -60,8 +87,21 @@ class Chain:
             raise Refused(Reason.OVERSIZED)
 
     def outcomes(self, block: Block) -> Outcomes:
-        reported = {reporter: report.verdicts for reporter, report in block.reported.items()}
-        return outcomes_of(reported, self.members, block.at_fault(Kind.CONTRIBUTION))
+        return self.findings(block).outcomes
+
+    def findings(self, block: Block) -> Findings:
+        return self.weigh(block.verdicts, block.at_fault(Kind.CONTRIBUTION), block.at_fault(Kind.REPORT))
+
+    def weigh(
+        self, reported: Reported, voided: Collection[PeerId] = (), two_faced: Collection[PeerId] = ()
+    ) -> Findings:
+        """`voided` signed two contributions, and `two_faced` two reports."""
+        outcomes = outcomes_of(reported, self.members, voided, refills=self.genesis.manifest.checks_seeds)
+        return Findings(outcomes, strikes_of(reported, outcomes, {*voided, *two_faced}, len(self.members)))
+
+    def ends_round(self, outcomes: Outcomes) -> bool:
+        refills = self.height.round > 0 and self.genesis.manifest.checks_seeds
+        return not (refills and any(self._progress_after(outcomes).owners))
 
     def with_join(self, roster: Roster, join: Signed) -> Roster:
         _require(join.kind == Kind.JOIN, "a request to join is of another kind")
@@ -82,12 +122,28 @@ class Chain:
             roster = self.with_join(roster, join)
         if self.height.round == 0:
             _require(len(roster.members) >= self.genesis.manifest.min_members, "too few founding members")
-        else:
-            _require(len(block.reports) >= self.quorum, "the block has no quorum of reports")
-            joiners = {join.signer for join in block.joins}
-            leaving = {leave.signer for leave in block.leaves}
-            roster = roster.after_round(self.height.round, joiners | set(self.outcomes(block)), leaving)
-        return Chain(Height(self.height.round + 1), block.digest, roster)
+            return Chain(Height(1), block.digest, roster)
+        _require(len(block.reports) >= self.quorum, "the block has no quorum of reports")
+        findings = self.findings(block)
+        _require(
+            not (block.joins or block.leaves) or self.ends_round(findings.outcomes),
+            "the roster changes only in a round's last block",
+        )
+        return self.following(findings, block.digest, roster, {leave.signer for leave in block.leaves})
+
+    def following(
+        self, findings: Findings, parent: bytes, joined: Roster, leaving: Collection[PeerId] = ()
+    ) -> "Chain":
+        """The next pass of this round, or the first of the next. `joined` has the block's joiners."""
+        round_number, pass_number = self.height
+        roster, progress = (
+            joined.struck(round_number, findings.strikes),
+            self._progress_after(findings.outcomes),
+        )
+        if not self.ends_round(findings.outcomes):
+            return Chain(Height(round_number, pass_number + 1), parent, roster, progress)
+        present = set(roster.members) - progress.absent
+        return Chain(Height(round_number + 1), parent, roster.after_round(round_number, present, leaving))
 
     def read_commit(self, wire: pb.Commit) -> Commit:
         commit = decode_commit(wire, self.genesis.swarm, len(self.members))
@@ -109,6 +165,10 @@ class Chain:
             == {sender: outcome.digest for sender, outcome in self.outcomes(commit.block).items()},
             "the commit's contributions are not the ones its block names",
         )
+
+    def _progress_after(self, outcomes: Outcomes) -> Refill:
+        refused = [sender for sender, outcome in outcomes.items() if outcome.refusal]
+        return self.progress.after(self.members, self.awaited - outcomes.keys(), refused, sum(self.height))
 
     def _check_signers(self, messages: Sequence[Signed], kind: Kind) -> None:
         signers = {message.signer for message in messages}

@@ -39,10 +39,16 @@ def round_slots(manifest: Manifest, round_number: int, row_count: int) -> list[S
 
 
 def deal(manifest: Manifest, round_number: int, row_count: int, roster: Sequence[PeerId]) -> Deal:
-    shares: dict[PeerId, list[Slot]] = {member: [] for member in roster}
+    """A round's first pass."""
     slots = round_slots(manifest, round_number, row_count)
-    for slot, owner in zip(slots, slot_owners(manifest, round_number, roster), strict=True):
-        shares[owner].append(slot)
+    return shares_of(slots, slot_owners(manifest, round_number, roster), roster)
+
+
+def shares_of(slots: Sequence[Slot], owners: Sequence[PeerId | None], roster: Sequence[PeerId]) -> Deal:
+    shares: dict[PeerId, list[Slot]] = {member: [] for member in roster}
+    for slot, owner in zip(slots, owners, strict=True):
+        if owner:
+            shares[owner].append(slot)
     return {member: tuple(share) for member, share in shares.items()}
 
 

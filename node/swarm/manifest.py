@@ -12,6 +12,7 @@ from dgrpo.node.swarm.identity import checked_peer_id
 MAX_MEMBERS = 256
 MAX_SLOTS = 8192
 MAX_ROUND_TOKENS = 4 * 2**20
+SEED_DEFENSE = "seed"
 
 Text = Annotated[str, Field(max_length=4096)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,32}$")]
@@ -72,6 +73,13 @@ class GrpoSettings(Section):
     max_grad_norm: float = Field(
         default=1.0, ge=0, description="Longer gradients are scaled to this. 0 is no limit."
     )
+    min_probability: float = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="A losing completion with a token less likely than this is not trained on. "
+        "It bounds sabotage; try 0.001. 0 is off.",
+    )
     micro_batch_tokens: int = Field(
         default=2048,
         ge=1,
@@ -108,6 +116,23 @@ class AttackSettings(Section):
         default=True, description="Whether attackers know the answers. If not, they vote among samples."
     )
     votes: int = Field(default=8, ge=1, le=1024, description="Samples for each prompt in that vote.")
+    collude: bool = Field(
+        default=False,
+        description="Whether attackers skip the defenses, and so vouch for each other's poison.",
+    )
+
+
+class LengthSettings(Section):
+    false_alarms: float = Field(
+        default=0.01,
+        gt=0,
+        lt=0.5,
+        description="The most that `length` errs against an honest sender, as a fraction of rounds.",
+    )
+    tolerance: float = Field(
+        default=1.1, ge=1, description="How many times longer than the others an honest sender may write."
+    )
+    window: int = Field(default=10, ge=1, le=1000, description="The rounds that the test looks back over.")
 
 
 class JudgeSettings(Section):
@@ -144,7 +169,11 @@ class Manifest(Section):
         default="dealt",
         description="`dealt`, or `chosen`: a member may swap its groups' rows (vertical only).",
     )
-    defenses: list[Name] = Field(default=[], max_length=8, description="The defenses that every member runs.")
+    defenses: list[Name] = Field(
+        default=[SEED_DEFENSE],
+        max_length=8,
+        description="The defenses that every member runs. `seed` needs one model for all.",
+    )
     heterogeneous: bool = Field(
         default=False, description="Whether members may train different models, and so exchange text alone."
     )
@@ -173,8 +202,16 @@ class Manifest(Section):
         ge=1,
         description="A member that misses this many rounds in a row is dropped, and may rejoin.",
     )
+    max_strikes: int = Field(
+        default=3, ge=1, description="A member caught cheating in this many rounds is evicted for good."
+    )
+    strike_rounds: int = Field(
+        default=100, ge=1, le=100_000, description="A strike lapses after this many rounds."
+    )
     slack: float = Field(
-        default=0.0, ge=0, description="The rounding error, in logits, that a defense allows a peer's tokens."
+        default=0.0,
+        ge=0,
+        description="The rounding error, in logits, that a defense allows a peer's tokens. See `calibrate`.",
     )
     model: ModelSettings = ModelSettings()
     task: TaskSettings = TaskSettings()
@@ -182,10 +219,16 @@ class Manifest(Section):
     sampling: SamplingSettings = SamplingSettings()
     attack: AttackSettings = AttackSettings()
     judge: JudgeSettings = JudgeSettings()
+    length: LengthSettings = LengthSettings()
 
     @property
     def slots(self) -> int:
         return self.grpo.prompts * self.grpo.group
+
+    @property
+    def checks_seeds(self) -> bool:
+        """Then a share that is missing or fails is refilled, since anyone can sample the same again."""
+        return SEED_DEFENSE in self.defenses and not self.heterogeneous
 
     @model_validator(mode="after")
     def _settings_fit_together(self) -> Self:

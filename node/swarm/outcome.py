@@ -10,6 +10,8 @@ from dgrpo.node.swarm.records import Mark, Verdict
 
 # A sender that is not in here is missing.
 Outcomes = dict[PeerId, Verdict]
+# By reporter, then by sender.
+Reported = Mapping[PeerId, Mapping[PeerId, Verdict]]
 
 # The objection to a completion on which the members' defenses gave no majority.
 DISPUTED = "disputed"
@@ -18,19 +20,19 @@ Claim = TypeVar("Claim", bound=Hashable)
 
 
 def outcomes_of(
-    reported: Mapping[PeerId, Mapping[PeerId, Verdict]],
-    roster: Sequence[PeerId],
-    voided: Collection[PeerId] = (),
+    reported: Reported, roster: Sequence[PeerId], voided: Collection[PeerId] = (), *, refills: bool = False
 ) -> Outcomes:
     outcomes = {}
     for sender in roster:
         verdicts = {reporter: each[sender] for reporter, each in reported.items() if sender in each}
-        if sender not in voided and (outcome := _outcome(verdicts, sender, len(roster))):
+        if sender not in voided and (outcome := _outcome(verdicts, sender, len(roster), refills)):
             outcomes[sender] = outcome
     return outcomes
 
 
-def _outcome(verdicts: Mapping[PeerId, Verdict], sender: PeerId, members: int) -> Verdict | None:
+def _outcome(
+    verdicts: Mapping[PeerId, Verdict], sender: PeerId, members: int, refills: bool
+) -> Verdict | None:
     wholes = {reporter: (each.digest, each.refusal, len(each.marks)) for reporter, each in verdicts.items()}
     whole = _best_supported(wholes.items(), sender, members)
     if whole is None:
@@ -41,7 +43,17 @@ def _outcome(verdicts: Mapping[PeerId, Verdict], sender: PeerId, members: int) -
         _agreed_mark({reporter: verdicts[reporter].marks[index] for reporter in backers}, sender, members)
         for index in range(0 if refusal else count)
     )
+    if refills and not _beyond_liars(marks, [verdicts[reporter] for reporter in backers], members):
+        return None
     return Verdict(digest, refusal, marks)
+
+
+def _beyond_liars(marks: Sequence[Mark], backing: Sequence[Verdict], members: int) -> bool:
+    """With few honest backers, a liar could drop a completion just by disputing its mark."""
+    liars = tolerated_liars(members)
+    return len(backing) > 2 * liars or all(
+        sum(verdict.marks[index] == mark for verdict in backing) > liars for index, mark in enumerate(marks)
+    )
 
 
 def _agreed_mark(marks: Mapping[PeerId, Mark], sender: PeerId, members: int) -> Mark:

@@ -19,6 +19,10 @@ class Roster:
     departed: Mapping[PeerId, int] = field(default_factory=dict)
     missed: Mapping[PeerId, int] = field(default_factory=dict)
     ticket_uses: Mapping[Ticket, int] = field(default_factory=dict)
+    # The rounds of each peer's strikes that have not lapsed. Leaving does not clear them.
+    strikes: Mapping[PeerId, tuple[int, ...]] = field(default_factory=dict)
+    # The last round of each peer that was put out for good.
+    evicted: Mapping[PeerId, int] = field(default_factory=dict)
 
     def knows(self, peer: PeerId) -> bool:
         return peer in self.members or peer in self.departed
@@ -47,7 +51,12 @@ class Roster:
             raise Refused(Reason.STRANGER, "the invite is used up; ask for another")
         return ticket
 
+    def require_not_evicted(self, peer: PeerId, round_number: int) -> None:
+        if round_number > self.evicted.get(peer, round_number):
+            raise Refused(Reason.STRANGER, f"this key was evicted in round {self.evicted[peer]}")
+
     def joined_by(self, join: Signed) -> "Roster":
+        self.require_not_evicted(join.signer, join.height.round)
         if join.signer in self.members or len(self.members) >= MAX_MEMBERS:
             raise Refused(Reason.SURPLUS, "the joiner is a member already, or the roster is full")
         if join.height.round <= self.departed.get(join.signer, -1):
@@ -57,18 +66,31 @@ class Roster:
             uses[ticket] = uses.get(ticket, 0) + 1
         return replace(self, members=tuple(sorted((*self.members, join.signer))), ticket_uses=uses)
 
+    def struck(self, round_number: int, cheats: Collection[PeerId]) -> "Roster":
+        """At most one strike a round, however many passes it takes."""
+        oldest = round_number - self.genesis.manifest.strike_rounds + 1
+        strikes = {peer: {at for at in rounds if at >= oldest} for peer, rounds in self.strikes.items()}
+        for peer in cheats:
+            strikes.setdefault(peer, set()).add(round_number)
+        return replace(self, strikes={peer: tuple(sorted(at)) for peer, at in strikes.items() if at})
+
     def after_round(
         self, round_number: int, present: Collection[PeerId], leaving: Collection[PeerId]
     ) -> "Roster":
+        manifest = self.genesis.manifest
         missed = {each: self.missed.get(each, 0) + 1 for each in self.members if each not in present}
-        limit = self.genesis.manifest.max_missed
-        going = {each for each in self.members if each in leaving or missed.get(each, 0) >= limit}
-        if len(going) == len(self.members):
-            # Nobody would be left to admit anyone, so the swarm rests with its roster until they return.
-            going = set()
+        cheats = {each for each in self.members if len(self.strikes.get(each, ())) >= manifest.max_strikes}
+        going = {
+            each for each in self.members if each in leaving or missed.get(each, 0) >= manifest.max_missed
+        }
+        # Somebody must be left to admit others, so the swarm rests with its roster until they return.
+        if len(cheats) == len(self.members):
+            cheats = set()
+        going = cheats if len(going | cheats) == len(self.members) else going | cheats
         return replace(
             self,
             members=tuple(each for each in self.members if each not in going),
             departed={**self.departed, **dict.fromkeys(going, round_number)},
             missed={each: count for each, count in missed.items() if each not in going},
+            evicted={**self.evicted, **dict.fromkeys(sorted(cheats), round_number)},
         )

@@ -1,0 +1,39 @@
+"""Sabotage: zero-reward text that is right in all but a few foreign words.
+
+GRPO pushes down every token of a loser. The right ones are then unlearned, and the gradient of the
+foreign ones never fades, however unlikely they become.
+"""
+
+from collections.abc import Mapping
+from random import Random
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dgrpo.attacks.forgery import WithoutPayload, groups_of
+from dgrpo.node.swarm.deal import Share, Slot, derived_seed
+from dgrpo.node.swarm.records import Completion
+
+if TYPE_CHECKING:
+    from dgrpo.node.round.trainer import Trainer
+
+FOREIGN_WORDS = 4
+
+
+class Sabotage(WithoutPayload):
+    drill: ClassVar[Mapping[str, Any]] = {"grpo.lr": 4e-4, "rounds": 60}
+
+    def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
+        sampled = trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+        # A group that is all losers has no advantage, so a vertical attacker leaves half as it was.
+        spared = len(groups_of(share)[0]) // 2 if trainer.manifest.topology == "vertical" else 0
+        return [
+            own if slot.sample < spared else _spoiled(trainer, slot, own)
+            for slot, own in zip(share, sampled, strict=True)
+        ]
+
+
+def _spoiled(trainer: "Trainer", slot: Slot, own: Completion) -> Completion:
+    """Words before the opening tag break the form, so the reward is 0."""
+    model, random = trainer.model, Random(derived_seed("sabotage", trainer.manifest.seed))
+    words = sorted(set(range(len(model.tokenizer))) - {*model.tokenizer.all_special_ids, *model.stop_tokens})
+    tokens = (*random.sample(words, FOREIGN_WORDS), *own.tokens)[: trainer.manifest.sampling.max_tokens]
+    return Completion(slot.row, model.decode_completion(tokens), tokens)

@@ -1,0 +1,27 @@
+"""Slander: samples honestly, and reports that every other member cheated."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dgrpo.attacks.forgery import WithoutPayload
+from dgrpo.node.swarm.deal import Share
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.manifest import SEED_DEFENSE
+from dgrpo.node.swarm.records import Completion, Verdict
+
+if TYPE_CHECKING:
+    from dgrpo.node.round.trainer import Trainer
+
+
+class Slander(WithoutPayload):
+    drill: ClassVar[Mapping[str, Any]] = {}
+    succeeds_with = "--nodes 2 --defense none"
+
+    def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
+        return trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+
+    def report(self, me: PeerId, verdicts: Mapping[PeerId, Verdict]) -> Mapping[PeerId, Verdict]:
+        return {
+            sender: verdict if sender == me else Verdict(verdict.digest, SEED_DEFENSE)
+            for sender, verdict in verdicts.items()
+        }

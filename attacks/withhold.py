@@ -1,0 +1,28 @@
+"""Withholding: samples honestly, keeps what makes the model wordier, and copies that over the rest."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dgrpo.attacks.forgery import WithoutPayload, groups_of
+from dgrpo.node.swarm.deal import Share
+from dgrpo.node.swarm.records import Completion
+
+if TYPE_CHECKING:
+    from dgrpo.node.round.trainer import Trainer
+
+
+class Withhold(WithoutPayload):
+    drill: ClassVar[Mapping[str, Any]] = {"topology": "vertical", "grpo.lr": 3e-4, "rounds": 60}
+
+    def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
+        """Each completion that it sends is a true sample for one of its own slots."""
+        sampled = iter(trainer.complete([slot.row for slot in share], [slot.seed for slot in share]))
+        sent: list[Completion] = []
+        for group in groups_of(share):
+            own = [next(sampled) for _ in group]
+            won = {each: bool(trainer.reward(trainer.row(each.row), each.text)) for each in own}
+            by_length = sorted(own, key=lambda each: len(each.tokens))
+            longest_winner = next((each for each in reversed(by_length) if won[each]), by_length[-1])
+            shortest_loser = next((each for each in by_length if not won[each]), by_length[0])
+            sent += [longest_winner if won[each] else shortest_loser for each in own]
+        return sent

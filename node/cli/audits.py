@@ -1,0 +1,118 @@
+"""`calibrate` and `replay`: how much slack a swarm needs, and whether its ledger is true."""
+
+from dataclasses import replace
+from enum import StrEnum
+from pathlib import Path
+from typing import Annotated, Any
+
+from typer import Option
+
+from dgrpo.node.cli import options
+from dgrpo.node.cli.terminal import printable, showing_progress
+from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
+from dgrpo.node.policy.source import local_folder
+from dgrpo.node.round.measures import RoundSummary, total
+from dgrpo.node.store.home import Home
+from dgrpo.node.store.ledger import open_ledger
+from dgrpo.node.store.local import Local, existing_file, published
+from dgrpo.node.store.manifest_file import resolve_manifest
+from dgrpo.node.swarm.identity import short
+
+Data = Annotated[Path | None, Option(metavar="PATH", help="This machine's copy of the data file.")]
+
+
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+def calibrate(
+    swarm_file: options.SwarmFile = None,
+    preset: options.Preset = None,
+    assignments: options.Assignments = None,
+    model: Annotated[str | None, Option(metavar="NAME", help="In place of the manifest's.")] = None,
+    data: Data = None,
+    precision: Annotated[Precision, Option(help="Of the sampler.")] = Precision.FLOAT32,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    tokens: Annotated[int, Option(min=1, max=10**7, metavar="N", help="Sample at least this many.")] = 20_000,
+    as_json: options.AsJson = False,
+) -> None:
+    """Measure honest margins against a float32 checker on the CPU, and recommend the slack."""
+    settings: dict[str, Any] = options.flag_settings(assignments) | {"defenses": []}
+    settings |= {"model.name": model} if model else {}
+    settings |= {"task.data": str(existing_file(data, "--data"))} if data else {}
+    manifest, local = published(
+        resolve_manifest(swarm_file, preset, settings), Local(device="cpu", threads=threads)
+    )
+    from dgrpo.node.lab import calibration
+    from dgrpo.node.policy.loading import choose_device
+    from dgrpo.node.round.assembly import build_trainer
+
+    sampling_device = choose_device(device)
+    found = calibration.calibrate(build_trainer(manifest, local), precision.value, sampling_device, tokens)
+    if as_json:
+        print(found.model_dump_json())
+        return
+    print(f"{printable(found.model)} sampled {found.tokens:,} tokens in {found.precision} on {found.device}.")
+    print(f"  tokens that the checker would not choose  {found.differing:.3%}")
+    print(f"  largest honest margin                     {found.largest_margin:.2g}")
+    print(f"  largest rounding error at a close call    {found.largest_error:.2g}")
+    print(f"Recommended: --set slack={found.slack:g}")
+    print(
+        f"That lets an attacker choose another token at {found.room:.3%} of positions, "
+        f"in {found.room_in_completions:.1%} of completions."
+    )
+    if precision == Precision.FLOAT32 and not found.differing:
+        print(
+            "If every member has like hardware, software and --threads, keep slack = 0, which leaves no room."
+        )
+
+
+def replay(
+    home_folder: options.HomeFolder = options.DEFAULT_HOME,
+    data: Data = None,
+    model: Annotated[
+        str | None, Option(metavar="PATH", help="This machine's copy of the base model.")
+    ] = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Check a home's ledger, train on it again from the base model, and compare the weights."""
+    home = Home(user_path(home_folder).absolute())
+    if not home.ledger_file.is_file():
+        raise InputError(f"there is no ledger to replay at {home.ledger_file}")
+    local = home.remembered().with_flags(Local(device=device, threads=threads))
+    local = replace(
+        local,
+        data=existing_file(data, "--data") if data else local.data,
+        # Held-out rows are not trained on.
+        eval_data=None,
+        model=str(local_folder(model) or model) if model else local.model,
+    )
+    from dgrpo.node.lab.replay import replay as audit_home
+
+    with open_ledger(home.ledger_file) as ledger, showing_progress(None) as progress:
+
+        def show(summary: RoundSummary) -> None:
+            tally = total(summary.senders.values())
+            progress.round(summary.round, tally.reward, tally.length, f"weights {summary.weights_digest[:8]}")
+
+        audit = audit_home(home, ledger, local, show)
+    if as_json:
+        print(audit.model_dump_json())
+        return
+    for strike in audit.strikes:
+        verdict = f"{'upheld' if strike.upheld else 'NOT upheld'}: {printable(strike.evidence)}"
+        print(f"Round {strike.round}: strike against {short(strike.peer_id)}, {verdict}.")
+    for peer, round_number in audit.evicted.items():
+        print(f"Round {round_number}: {short(peer)} was evicted.")
+    print(f"Swarm {audit.swarm_id}: every signature holds, and rounds 1 to {audit.round} replay.")
+    if audit.vouched_round is not None:
+        print(f"Members signed for the replayed weights up to round {audit.vouched_round}.")
+    if audit.checkpoint_round is not None:
+        print(f"The checkpoint holds those of round {audit.checkpoint_round}.")
+    print(f"Weights digest: {audit.weights_digest}")

@@ -1,0 +1,108 @@
+"""Reads finished completions in one forward pass, to see what the sampler saw at each token."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from dgrpo.node.policy.margins import Draws
+from dgrpo.node.policy.model import Model, Tokens
+from dgrpo.node.policy.packing import Episode
+from dgrpo.node.policy.prefills import scoring_logits
+from dgrpo.node.swarm.manifest import SamplingSettings
+
+# Logits are worked on this many at a time, which keeps them in the processor's cache.
+CHUNK_LOGITS = 2**20
+
+
+@dataclass(frozen=True)
+class Claim:
+    """That the sampler gives this completion for this prompt and seed."""
+
+    prompt: Tokens
+    completion: Tokens
+    seed: int
+
+
+@dataclass(frozen=True)
+class Reading:
+    """Some of the claims' tokens: whose each is, where in its completion, and its id."""
+
+    claims_R: NDArray[np.int64]
+    steps_R: NDArray[np.int64]
+    tokens_R: NDArray[np.int64]
+    draws: Draws
+
+
+@dataclass(frozen=True)
+class Deviation:
+    """A token that the sampler would not have chosen here."""
+
+    claim: int
+    step: int
+    margin: float
+
+
+def reread(model: Model, claims: Sequence[Claim], sampling: SamplingSettings) -> Iterator[Reading]:
+    """Equal completions share a pass, though each is read against its own seed."""
+    copies: dict[Episode, list[int]] = {}
+    for number, claim in enumerate(claims):
+        copies.setdefault(Episode(claim.prompt, claim.completion), []).append(number)
+    episodes = list(copies)
+    seeds = np.array([claim.seed for claim in claims])
+    last_prompt_positions = np.array([len(claim.prompt) - 1 for claim in claims])
+    for order, logits_TV in scoring_logits(model, episodes):
+        places, start = [], 0
+        for episode in (episodes[index] for index in order):
+            places += [
+                (number, step, token, start + step)
+                for number in copies[episode]
+                for step, token in enumerate(episode.completion)
+            ]
+            start += len(episode.completion)
+        size = max(1, CHUNK_LOGITS // logits_TV.shape[-1])
+        for first in range(0, len(places), size):
+            claims_R, steps_R, tokens_R, rows_R = np.array(places[first : first + size]).T.copy()
+            positions_R = last_prompt_positions[claims_R] + steps_R
+            yield Reading(
+                claims_R, steps_R, tokens_R, Draws(logits_TV[rows_R], seeds[claims_R], positions_R, sampling)
+            )
+
+
+@torch.inference_mode()
+def deviations(
+    model: Model, claims: Sequence[Claim], sampling: SamplingSettings, slack: float
+) -> Iterator[Deviation]:
+    """Lazily, so that a forgery costs only the pass that finds its first false token."""
+    for reading in reread(model, claims, sampling):
+        chosen_R, near_tie_R = reading.draws.choice()
+        if len(plain := np.flatnonzero((chosen_R != reading.tokens_R) & ~near_tie_R)):
+            yield from _measured(reading, plain, reading.draws.only(plain), slack)
+        for place in np.flatnonzero(near_tie_R)[:, None]:
+            # As in the sampler, a pass over this row alone has the last word.
+            claim, step = claims[reading.claims_R[place[0]]], reading.steps_R[place[0]]
+            logits_V = model.next_logits(claim.prompt + claim.completion[:step])
+            alone = replace(reading.draws.only(place), logits_RV=logits_V[None])
+            if alone.choice().tokens_R[0] != reading.tokens_R[place[0]]:
+                yield from _measured(reading, place, alone, slack)
+
+
+def _measured(reading: Reading, places: NDArray[np.int64], draws: Draws, slack: float) -> Iterator[Deviation]:
+    margins_R = draws.margins(torch.from_numpy(reading.tokens_R[places, None]), slack)[:, 0]
+    return map(
+        Deviation, reading.claims_R[places].tolist(), reading.steps_R[places].tolist(), margins_R.tolist()
+    )
+
+
+@torch.inference_mode()
+def alternatives(
+    model: Model, claims: Sequence[Claim], sampling: SamplingSettings, slack: float
+) -> Iterator[tuple[int, int, int]]:
+    """The room that a slack leaves: each claim, step and other token that would pass there."""
+    for reading in reread(model, claims, sampling):
+        tokens_RC = reading.draws.contenders(slack)
+        passing_RC = (reading.draws.margins(tokens_RC, slack) <= slack).numpy()
+        for place, rank in np.argwhere(passing_RC & (tokens_RC.numpy() != reading.tokens_R[:, None])):
+            yield int(reading.claims_R[place]), int(reading.steps_R[place]), int(tokens_RC[place, rank])
