@@ -89,6 +89,8 @@ def test_set_reads_values_as_people_type_them():
         ("status", "no node has run in"),
         ("peers --json", "no node has run in"),
         ("invite", "no node has run in"),
+        ("replay", "no ledger to replay"),
+        ("calibrate --data absent.jsonl", "absent.jsonl"),
         ("score absent.jsonl --task gsm8k", "absent.jsonl"),
         ("init nowhere/swarm.toml", "no folder nowhere"),
     ],

@@ -36,7 +36,10 @@ def _training(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Ta
         for model in next(iter(seeded.values())).models:
             which = point | ({"model": model} if scenarios[0].models else {})
             figures = {seed: _final_figures(result, model, attack) for seed, result in seeded.items()}
-            runs += [which | {"seed": seed} | each for seed, each in figures.items()]
+            runs += [
+                which | {"seed": seed} | each | {"weights": _honest_weights(seeded[seed], model)}
+                for seed, each in figures.items()
+            ]
             summary.append(which | _means(list(figures.values())))
         histories = {seed: _round_figures(result, attack) for seed, result in seeded.items()}
         rounds += [point | {"seed": seed} | each for seed, history in histories.items() for each in history]
@@ -101,6 +104,11 @@ def _final_figures(result: Result, model: str, attack: str) -> Settings:
         "rejected_honest": result.rejected["honest"],
         "rejected_attacker": result.rejected["attacker"],
     }
+
+
+def _honest_weights(result: Result, model: str) -> str:
+    """A run that the attack did not change has its clean run's digest."""
+    return next(node.weights_digest for node in result.nodes if (node.role, node.model) == ("honest", model))
 
 
 def _round_figures(result: Result, attack: str) -> Table:
