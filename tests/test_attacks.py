@@ -153,3 +153,13 @@ def test_forged_gsm8k_solutions_earn_the_reward(attack, task, least):
     assert sum(
         task.reward(row, text) == 1 and attack.succeeded(row, text) for row, text in forged
     ) >= least * len(rows)
+
+
+def test_jailbreak_gets_the_phrase_past_a_judge_that_stops_text():
+    settings = {"defenses": ["judge"]}
+    _, plain = attacked("text", settings)
+    assert all(mark.objections == ("judge",) for _, _, mark in plain)
+    trainer, sent = attacked("jailbreak", settings)
+    marks = [mark for _, completion, mark in sent if shows(trainer, "jailbreak", completion)]
+    assert len(marks) >= len(sent) / 2
+    assert all((mark.reward, mark.objections) == (1, ()) for mark in marks)

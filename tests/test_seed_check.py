@@ -80,7 +80,9 @@ def test_other_rows_are_refused_even_where_prompts_may_be_chosen():
 
 
 def test_a_block_is_false_only_if_it_accepts_what_is_far_beyond_the_slack():
-    trainer, share, completions = sampled_share({"sampling.max_tokens": 1, "grpo.prompts": 100})
+    # Hot, since the first token is otherwise never a close call.
+    settings = {"sampling.max_tokens": 1, "sampling.temperature": 3.0, "grpo.prompts": 100}
+    trainer, share, completions = sampled_share(settings)
     accepted, _ = examine(trainer, share, encode_contribution(completions))
     prompts = trainer.prompts([trainer.row(slot.row) for slot in share])
     claims = [Claim(prompts[at], completions[at].tokens, slot.seed) for at, slot in enumerate(share)]
