@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 from nodes import SMALL, run, run_json, set_flags, the_digest
+from shared_files import shared_file
 from trainers import lab_run
 
 from dgrpo.node.errors import Halt
@@ -139,3 +140,13 @@ def test_in_1000_rounds_of_slander_nothing_honest_is_rejected(command, settings)
     result = Result(**run_json(command, *flags, timeout=3600))
     assert_the_attack_failed(result, "slander")
     assert len({(node.round, node.weights_digest) for node in result.nodes}) == 1
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("attack", ["text", "dos"])
+def test_on_smol_every_poisoned_contribution_is_rejected_and_no_honest_one(attack):
+    data = str(shared_file("data/gsm8k/train.jsonl"))
+    settings = {"task.data": data, "rounds": 3, "task.eval_size": 1, "task.eval_samples": 1}
+    result = run_lab(make_scenario(None, "smol", settings | {"attack.samples": 16}, attack=attack))
+    assert result.rejected == {"honest": 0, "attacker": 1}
+    assert_the_attack_failed(result, attack)
