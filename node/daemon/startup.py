@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 import logging
 from collections.abc import Sequence
 from contextlib import AsyncExitStack
@@ -67,6 +68,7 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
     elif plan.invite:
         network = await connect(plan.invite.swarm)
         genesis = await _fetch_genesis(network, plan.invite, credential)
+        _show_rules(genesis.manifest)
         trainer = await load(genesis.manifest)
     else:
         assert plan.founding, "a fresh home either joins or founds"
@@ -93,6 +95,13 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
     if not stored:
         ledger.found(genesis)
     return Member(key, credential, genesis, trainer, attack, worker, ledger, network)
+
+
+def _show_rules(manifest: Manifest) -> None:
+    """Joining is consent to them, and the founder wrote them."""
+    rules = manifest.flat()
+    shown = ("model.name", "task.name", "defenses", "slack", "admission", "drills")
+    log.info("this swarm has %s", ", ".join(f"{key} = {json.dumps(rules[key]):.100}" for key in shown))
 
 
 def _with_chosen_port(listen: Sequence[str], bound: Sequence[str]) -> list[str]:
