@@ -4,14 +4,16 @@ Only winners count, since those are what GRPO moves toward. A sender's completio
 not independent, so they make one observation: their mean length.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import permutations
 from math import sqrt
 from statistics import NormalDist, fmean
 
 from dgrpo.node.round.drills import DefenseContext, Scored
 from dgrpo.node.round.measures import Evidence
 from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.quorum import tolerated_liars
 
 # Observations that can be compared, each with its sender.
 Stratum = list[tuple[PeerId, float]]
@@ -21,33 +23,41 @@ class Length:
     drops = True
 
     def __init__(self, context: DefenseContext) -> None:
-        self._tolerance = context.length.tolerance
-        self._threshold = NormalDist().inv_cdf(1 - context.length.false_alarms)
+        self._settings = context.length
 
     def weigh(self, completions: Sequence[Scored]) -> Evidence:
-        """For each sender, Mann and Whitney's U less its mean, and its variance, summed over the strata."""
+        """For each pair of senders, Mann and Whitney's U less its mean, and its variance, over the strata."""
         evidence: Evidence = {}
         for stratum in _strata(completions):
-            for sender in dict.fromkeys(sender for sender, _ in stratum):
-                own = [length / self._tolerance for who, length in stratum if who == sender]
-                others = [length for who, length in stratum if who != sender]
-                pairs = len(own) * len(others)
-                longer = sum(mine > theirs for mine in own for theirs in others)
-                excess, variance = evidence.get(sender, (0.0, 0.0))
-                evidence[sender] = (excess + longer - pairs / 2, variance + pairs * (len(stratum) + 1) / 12)
+            lengths: dict[PeerId, list[float]] = defaultdict(list)
+            for sender, length in stratum:
+                lengths[sender].append(length)
+            for (sender, own), (other, others) in permutations(lengths.items(), 2):
+                pairs, size = len(own) * len(others), len(own) + len(others)
+                longer = sum(mine / self._settings.tolerance > theirs for mine in own for theirs in others)
+                excess, variance = evidence.get(pair := f"{sender} {other}", (0.0, 0.0))
+                evidence[pair] = (excess + longer - pairs / 2, variance + pairs * (size + 1) / 12)
         return evidence
 
     def suspects(self, rounds: Sequence[Evidence]) -> list[PeerId]:
-        return [
-            sender
-            for sender in rounds[-1]
-            if self._is_long([each[sender] for each in rounds if sender in each])
-        ]
+        """Longer than more than f others, or liars could make anyone look long by being short."""
+        pairs = {pair for each in rounds for pair in each}
+        senders = {pair.split()[0] for pair in pairs}
+        liars = tolerated_liars(len(senders))
+        # With the liars' help one honest sender is enough, and it may be any of them.
+        threshold = NormalDist().inv_cdf(1 - self._settings.false_alarms / max(1, len(senders) - 1 - liars))
+        outdone = Counter(
+            pair.split()[0]
+            for pair in pairs
+            if _is_long([each[pair] for each in rounds if pair in each], threshold)
+        )
+        return sorted(sender for sender, count in outdone.items() if count > liars)
 
-    def _is_long(self, figures: Sequence[tuple[float, ...]]) -> bool:
-        excess, variance = map(sum, zip(*figures, strict=True))
-        # The half corrects for U being a whole number.
-        return bool(excess - 0.5 > self._threshold * sqrt(variance))
+
+def _is_long(figures: Sequence[tuple[float, ...]], threshold: float) -> bool:
+    excess, variance = map(sum, zip(*figures, strict=True))
+    # The half corrects for U being a whole number.
+    return bool(excess - 0.5 > threshold * sqrt(variance))
 
 
 def _strata(completions: Sequence[Scored]) -> list[Stratum]:

@@ -24,7 +24,8 @@ def test_calibrate_recommends_more_slack_for_less_precision_and_says_what_it_cos
     for key in ("largest_error", "slack", "room"):
         assert found[0][key] < found[1][key] < found[2][key]
     assert all(each["largest_margin"] < each["slack"] for each in found)
-    assert "keep slack = 0" in cli("calibrate", "--tokens", 1, "--device", "cpu", *set_flags(SMALL))[1]
+    assert "keep slack = 0" in cli("calibrate", "--tokens", 3000, "--device", "cpu")[1]
+    assert "raise --tokens" in cli("calibrate", "--tokens", 1, "--device", "cpu", *set_flags(SMALL))[2]
 
 
 @pytest.fixture(scope="module")

@@ -92,13 +92,20 @@ def test_in_a_heterogeneous_swarm_text_that_spells_a_stop_token_is_left_out():
     assert [mark.reward is None for mark in marks] == [True] + [False] * 15
 
 
-def test_a_false_reward_is_seen_but_an_abstention_is_not(honest):
-    trainer, share, completions = honest
-    own = check(trainer, "a", share, encode_contribution(completions))
-    assert contradiction(own, own) is None
-    assert contradiction(replace(own, marks=(Mark(None), *own.marks[1:])), own) is None
-    assert "0.5" in contradiction(replace(own, marks=(Mark(0.5), *own.marks[1:])), own)
-    assert "shape" in contradiction(own, replace(own, refusal="shape", marks=()))
+def test_a_false_reward_is_seen_and_an_abstention_only_where_seeds_are_checked(honest):
+    _, share, completions = honest
+    plain, seeded = small_trainer({"defenses": []}), small_trainer()
+    own = check(plain, "a", share, encode_contribution(completions))
+
+    def found(trainer, mark):
+        return contradiction(trainer, replace(own, marks=(mark, *own.marks[1:])), own)
+
+    assert contradiction(seeded, own, own) is None
+    assert "0.5" in found(plain, Mark(0.5))
+    assert "shape" in contradiction(plain, own, replace(own, refusal="shape", marks=()))
+    for dropped in (Mark(None), replace(own.marks[0], objections=("disputed",))):
+        assert found(plain, dropped) is None
+        assert found(seeded, dropped)
 
 
 def test_dropping_half_leaves_the_rest_undiluted_and_dropping_all_takes_no_step():

@@ -63,10 +63,13 @@ class RoundLoop:
                 return
             if not self.inbox.chain.refill:
                 self._round_seconds, self._restarts, started = time.monotonic() - started, 0, time.monotonic()
+            if self._leave_by:
+                # The swarm is moving, and a leave counts only in a round's last block.
+                self.stop()
 
     def stop(self) -> None:
         """Leave at the end of the round, so that the others neither wait for this node nor lose a quorum."""
-        self._leave_by = time.monotonic() + self._grace + 2 * self._round_seconds
+        self._leave_by = time.monotonic() + 2 * self._grace + 3 * self._round_seconds
         asyncio.get_running_loop().call_later(
             self._leave_by - time.monotonic() + 0.01, self.inbox.changes.notify
         )

@@ -22,6 +22,7 @@ SLACKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 1
 HEADROOM = 2
 # Rounding matters only where the runner-up's score is about this near the winner's.
 CONTESTED = 1.0
+ENOUGH_CLOSE_CALLS = 100
 DECODED_TOGETHER = 32
 
 
@@ -107,6 +108,11 @@ def _largest_error(
         for at in (reading.draws.margins(tokens_R2, 0)[:, 1] < CONTESTED).nonzero()[:, 0].tolist():
             first, second = tokens_R2[at].tolist()
             close_calls[reading.claims_R[at], reading.steps_R[at]] = (first, second, float(gaps_R[at]))
+    if len(close_calls) < ENOUGH_CLOSE_CALLS:
+        raise InputError(
+            f"these tokens have {len(close_calls)} close calls, and it takes {ENOUGH_CLOSE_CALLS} "
+            "to measure rounding; raise --tokens"
+        )
     largest = 0.0
     for claim, step, logits_V in _decoded_again(sampler, claims):
         if call := close_calls.get((claim, step)):

@@ -141,7 +141,7 @@ def _checked_pass(trainer: Trainer, chain: Chain, commit: Commit, audit: Audit) 
     checking = replace(trainer, defenses=facts)
     found = {sender: examine(checking, dealt[sender], body) for sender, body in bodies.items()}
     for sender, outcome in {}.items() if heterogeneous else findings.outcomes.items():
-        if false := contradiction(outcome, found[sender][0]):
+        if false := contradiction(trainer, outcome, found[sender][0]):
             raise Halt(
                 f"round {chain.height.round} accepts the contribution of {short(sender)}, "
                 f"but {found[sender][1] or false}; {_UNLIKE}"

@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from hashlib import sha256
 
@@ -99,9 +100,27 @@ class Learner:
     def optimiser_digest(self) -> bytes:
         return tensors_digest(self._optimiser_state().items())
 
+    def weights(self) -> dict[str, Tensor]:
+        """The trainable tensors themselves, not copies."""
+        return {name: parameter.detach() for name, parameter in self._parameters.items()}
+
     def state(self) -> dict[str, Tensor]:
-        weights = {f"weights/{name}": parameter.detach() for name, parameter in self._parameters.items()}
-        return weights | self._optimiser_state()
+        return {f"weights/{name}": each for name, each in self.weights().items()} | self._optimiser_state()
+
+    def restart_from(self, weights: Mapping[str, Tensor]) -> None:
+        """With a new optimiser, which every member can make without taking anyone's word."""
+        self.restore({f"weights/{name}": each for name, each in weights.items()})
+
+    @contextmanager
+    def borrowing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
+        own = self.weights()
+        try:
+            for name, parameter in self._parameters.items():
+                parameter.data = weights[name].to(parameter.device)
+            yield
+        finally:
+            for name, parameter in self._parameters.items():
+                parameter.data = own[name]
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self.model.prefills.clear()

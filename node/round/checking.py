@@ -77,11 +77,11 @@ def falsehood(
     # A token just over the slack here may have been just under it for an honest member.
     if own is None or own.refusal:
         own, _ = examine(trainer, share, body, defend=False)
-    found = contradiction(outcome, own)
+    found = contradiction(trainer, outcome, own)
     return found and f"it accepts the contribution of {short(sender)}, but {found}"
 
 
-def contradiction(outcome: Verdict, own: Verdict) -> str | None:
+def contradiction(trainer: Trainer, outcome: Verdict, own: Verdict) -> str | None:
     """What is plainly false in an outcome, going by this member's own check. Defenses may differ."""
     if outcome.refusal:
         return None
@@ -90,6 +90,12 @@ def contradiction(outcome: Verdict, own: Verdict) -> str | None:
     for agreed, mine in zip(outcome.marks, own.marks, strict=True):
         if agreed.reward is not None and mine.reward is not None and agreed.reward != mine.reward:
             return f"a reward of {agreed.reward} is {mine.reward} here"
+        # Whoever could have single completions left out would choose what is learned.
+        if trainer.manifest.checks_seeds and len(trainer.manifest.defenses) == 1 and agreed.objections:
+            return "no defense of this swarm objects to single completions"
+        unscored = agreed.reward is None and mine.reward is not None
+        if trainer.manifest.checks_seeds and unscored and not getattr(trainer.task, "times_out", False):
+            return f"a completion that it leaves unscored gets {mine.reward} here"
     return None
 
 

@@ -6,8 +6,8 @@ from pydantic import BaseModel
 
 from dgrpo.node.swarm.identity import PeerId
 
-# A defense's own figures about each sender in one round.
-Evidence = dict[PeerId, tuple[float, ...]]
+# A defense's own figures about the senders in one round, under keys of its choice.
+Evidence = dict[str, tuple[float, ...]]
 
 
 class Tally(BaseModel):

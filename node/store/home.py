@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Literal, TypeVar
 
 from filelock import FileLock, Timeout
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.store.files import replacing
@@ -27,7 +27,7 @@ class Remembered(BaseModel):
     data: Path | None = None
     eval_data: Path | None = None
     model: str | None = None
-    threads: int | None = None
+    threads: PositiveInt | None = None
     defenses: tuple[str, ...] | None = None
     # Of the model that this node began with, which in a heterogeneous swarm nothing else records.
     digests: dict[str, str] = {}

@@ -234,6 +234,8 @@ class Manifest(Section):
     def _settings_fit_together(self) -> Self:
         if self.prompts == "chosen" and self.topology != "vertical":
             raise ValueError('prompts = "chosen" needs topology = "vertical"')
+        if self.max_strikes > self.strike_rounds:
+            raise ValueError("max_strikes is over strike_rounds, so nobody could be evicted")
         if self.slots > MAX_SLOTS:
             raise ValueError(f"grpo.prompts x grpo.group is {self.slots:,}; the limit is {MAX_SLOTS:,}")
         if (tokens := self.slots * self.sampling.max_tokens) > MAX_ROUND_TOKENS:
@@ -263,6 +265,7 @@ def require_valid(settings: Mapping[str, Any]) -> None:
     """Check keys and values one by one, for when the rest of the manifest is not known yet."""
     # A vertical topology and the smallest round fit any other setting.
     roomy = {"topology": "vertical", "grpo.prompts": 1, "grpo.group": 2, "sampling.max_tokens": 1}
+    roomy |= {"max_strikes": 1, "strike_rounds": 100_000}
     for key, value in settings.items():
         Manifest().changed({**roomy, key: value})
 

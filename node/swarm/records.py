@@ -12,6 +12,9 @@ from dgrpo.proto.v1 import swarm_pb2 as pb
 # The names of checks reach logs and terminals, so a peer gets no free text there.
 _CHECK_NAME = re.compile(r"[\w.-]{1,32}", re.ASCII)
 
+# The most values in a contribution's probe of its sender's weights.
+PROBE_VALUES = 256
+
 
 @dataclass(frozen=True)
 class Completion:

@@ -29,9 +29,9 @@ class Roster:
 
     def may_invite(self, peer: PeerId) -> bool:
         """Whoever invites is trusted to keep the liars below f, since keys cost nothing."""
-        return peer == self.genesis.founder or (
-            self.genesis.manifest.inviters == "members" and peer in self.members
-        )
+        if peer == self.genesis.founder:
+            return peer not in self.evicted
+        return self.genesis.manifest.inviters == "members" and peer in self.members
 
     def admit(self, peer: PeerId, credential: bytes) -> Ticket | None:
         """The ticket that joining would spend, if any. Raises Refused for a peer that may not join."""

@@ -31,6 +31,8 @@ EXAMPLES = [
 class CodeTask:
     """Another task's rows, scored by running a program. A subclass adds the prompt."""
 
+    times_out = True
+
     def __init__(self, settings: TaskSettings, rows: Task) -> None:
         self._settings = settings
         self._rows = rows

@@ -16,7 +16,10 @@ class Row:
 
 
 class Task(Protocol):
-    """Built from the manifest's `TaskSettings` by its `dgrpo.tasks` entry point."""
+    """Built from the manifest's `TaskSettings` by its `dgrpo.tasks` entry point.
+
+    One whose reward may be NaN on one machine and a number on another also has `times_out = True`.
+    """
 
     def training_rows(self) -> Sequence[Row]:
         """The task's own rows, used when `task.data` names no file."""

@@ -1,0 +1,64 @@
+"""How two replicas that sum in another order drift apart, and what an anchor does to that.
+
+python benchmarks/drift.py --every 25 --optimiser reset
+"""
+
+import json
+from enum import StrEnum
+from typing import Annotated
+
+import typer
+
+from dgrpo.node.cli import options
+from dgrpo.node.round.assembly import build_trainer
+from dgrpo.node.round.batching import Pass
+from dgrpo.node.round.checking import check
+from dgrpo.node.round.contributing import contribute
+from dgrpo.node.round.drift import distance, probe, probe_gap
+from dgrpo.node.round.measuring import evaluate
+from dgrpo.node.round.updating import apply_round
+from dgrpo.node.store.local import Local, published
+from dgrpo.node.store.manifest_file import resolve_manifest
+from dgrpo.node.swarm.deal import deal
+from dgrpo.node.swarm.records import encode_contribution
+
+
+class Optimiser(StrEnum):
+    KEEP = "keep"
+    RESET = "reset"
+
+
+def main(
+    assignments: options.Assignments = None,
+    rounds: int = 150,
+    every: Annotated[int, typer.Option(help="Rounds between anchors. 0 is never.")] = 0,
+    optimiser: Annotated[Optimiser, typer.Option(help="What an anchor does to Adam.")] = Optimiser.RESET,
+) -> None:
+    manifest = resolve_manifest(None, None, options.flag_settings(assignments, "none"))
+    reordered = manifest.changed({"grpo.micro_batch_tokens": manifest.grpo.micro_batch_tokens // 4})
+    one, other = (build_trainer(*published(each, Local(threads=1))) for each in (manifest, reordered))
+    for round_number in range(1, rounds + 1):
+        dealt = deal(manifest, round_number, len(one.dataset.training), ["member"])
+        body = encode_contribution(contribute(one, dealt["member"]))
+        agreed = Pass(dealt, {"member": check(one, "member", dealt["member"], body)}, {"member": body})
+        for trainer in (one, other):
+            apply_round(trainer, round_number, [agreed])
+        if round_number % 5 == 0:
+            gap = probe_gap(probe(one, round_number), probe(other, round_number))
+            print(
+                json.dumps(
+                    {"round": round_number, "probe": gap} | vars(distance(other, one.learner.weights()))
+                )
+            )
+        if every and round_number % every == 0:
+            if optimiser == Optimiser.RESET:
+                one.learner.restart_from(one.learner.weights())
+                other.learner.restart_from(one.learner.weights())
+            else:
+                weights = {f"weights/{name}": each for name, each in one.learner.weights().items()}
+                other.learner.restore(other.learner.state() | weights)
+    print(json.dumps({"held_out_reward": evaluate(one).reward}))
+
+
+if __name__ == "__main__":
+    typer.run(main)

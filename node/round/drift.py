@@ -1,0 +1,75 @@
+"""How far apart two members' weights are, in the units of the slack."""
+
+import secrets
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from math import inf, isfinite
+
+import torch
+from torch import Tensor
+
+from dgrpo.node.policy.model import Model
+from dgrpo.node.policy.packing import Episode, completion_logits, pack
+from dgrpo.node.policy.prefills import PASS_TOKENS
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.deal import round_slots
+from dgrpo.node.swarm.records import PROBE_VALUES
+
+PROBE_ROWS = 8
+FRESH_PROMPTS = 16
+# The likeliest tokens at a position, among which a margin can arise.
+CONTENDERS = 8
+
+
+@dataclass(frozen=True)
+class Distance:
+    # The root mean square of the weights' differences, in learning rates: Adam's largest step is about 1.
+    steps: float
+    # The largest change in a contender's log-probability.
+    logit_gap: float
+
+
+@torch.no_grad()
+def probe(trainer: Trainer, round_number: int) -> tuple[float, ...]:
+    """The best token's lead at each place in a text that all members know: the round's first answers."""
+    slots = round_slots(trainer.manifest, round_number, len(trainer.dataset.training))
+    rows = [trainer.row(slot.row) for slot in slots if not slot.sample][:PROBE_ROWS]
+    length = min(PROBE_VALUES // PROBE_ROWS, trainer.manifest.sampling.max_tokens)
+    episodes = [
+        Episode(prompt, trainer.model.encode_completion(row.answer, length))
+        for prompt, row in zip(trainer.prompts(rows), rows, strict=True)
+    ]
+    best_T2 = _logprobs(trainer, trainer.model, episodes).topk(2).values
+    return tuple((best_T2[:, 0] - best_T2[:, 1]).tolist())
+
+
+def probe_gap(own: Sequence[float], other: Sequence[float]) -> float | None:
+    """None for a probe that no member could have made."""
+    if not own or len(own) != len(other) or not all(map(isfinite, other)):
+        return None
+    return max(abs(mine - theirs) for mine, theirs in zip(own, other, strict=True))
+
+
+@torch.no_grad()
+def distance(trainer: Trainer, weights: Mapping[str, Tensor]) -> Distance:
+    """From this member's weights. The prompts and seeds are secret, so no weights can be fitted to them."""
+    rows = [secrets.choice(trainer.dataset.training) for _ in range(FRESH_PROMPTS)]
+    sampled = trainer.sample(rows, [secrets.randbits(63) for _ in rows])
+    episodes = list(map(Episode, trainer.prompts(rows), sampled))
+    own = trainer.learner.weights()
+    squares = sum(float((own[name].cpu() - weights[name]).double().square().sum()) for name in own)
+    steps = (squares / sum(each.numel() for each in own.values())) ** 0.5 / trainer.manifest.grpo.lr
+    # One episode at a time, since a large vocabulary's logits fill memory.
+    before = [_logprobs(trainer, trainer.model, [each]).topk(CONTENDERS) for each in episodes]
+    with trainer.learner.borrowing(weights):
+        gaps = [
+            (_logprobs(trainer, trainer.model, [each]).gather(1, tokens_TC) - values_TC).abs().max()
+            for each, (values_TC, tokens_TC) in zip(episodes, before, strict=True)
+        ]
+    gap = float(torch.stack(gaps).max())
+    return Distance(*(each if isfinite(each) else inf for each in (steps, gap)))
+
+
+def _logprobs(trainer: Trainer, model: Model, episodes: Sequence[Episode]) -> Tensor:
+    passes = [completion_logits(model, episodes, micro)[0] for micro in pack(model, episodes, PASS_TOKENS)]
+    return (torch.cat(passes).float() / trainer.manifest.sampling.temperature).log_softmax(-1)
