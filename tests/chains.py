@@ -8,6 +8,7 @@ from dgrpo.node.swarm.invites import Join, encode_join, make_invite
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.messages import Kind, digest_of, sign
 from dgrpo.node.swarm.records import Mark, Report, Verdict, encode_report
+from dgrpo.node.swarm.states import state_digest
 
 KEYS = [Key(bytes([index]) * 32) for index in range(8)]
 ADDRESSES = ["/ip4/127.0.0.1/tcp/1"]
@@ -34,7 +35,7 @@ def member_keys(chain):
 
 def report(chain, key, senders, body=b"work"):
     verdicts = {sender.peer_id: Verdict(digest_of(body), marks=(Mark(1.0),)) for sender in senders}
-    return signed(chain, key, Kind.REPORT, encode_report(Report(verdicts, b"", b"")))
+    return signed(chain, key, Kind.REPORT, encode_report(Report(verdicts, b"", b"", state_digest(chain))))
 
 
 def block_of(chain, present=None, **parts):

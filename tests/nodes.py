@@ -10,6 +10,8 @@ from pathlib import Path
 
 from dgrpo.node.cli.watch import invite_text, read_status
 from dgrpo.node.errors import InputError
+from dgrpo.node.round.measures import RoundSummary
+from dgrpo.node.store.ledger import open_ledger
 
 COMMAND = str(Path(sys.executable).with_name("dgrpo-node"))
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
@@ -40,13 +42,15 @@ def the_digest(result):
 
 
 class Node:
-    def __init__(self, home, flags):
+    def __init__(self, home, flags, prefix=(), patch=None, subcommand="start"):
+        """`prefix` runs it in a namespace or environment, and the code in `patch` breaks it on purpose."""
         self.home = home
         self._log = home.with_suffix(".log")
         self._output = home.with_suffix(".out")
-        listen = [] if (home / "local.json").exists() else ["--listen", LOOPBACK]
+        listen = [] if (home / "local.json").exists() or "--listen" in flags else ["--listen", LOOPBACK]
         with self._log.open("w") as log, self._output.open("w") as output:
-            command = [COMMAND, "start", "--home", str(home), *listen, *map(str, flags)]
+            program = [sys.executable, "-c", f"{patch}\nimport dgrpo.node.__main__"] if patch else [COMMAND]
+            command = [*prefix, *program, subcommand, "--home", str(home), *listen, *map(str, flags)]
             self.process = subprocess.Popen(command, stdout=output, stderr=log, start_new_session=True)
 
     @property
@@ -63,9 +67,27 @@ class Node:
         except InputError:
             return None
 
-    def until(self, condition):
+    def summaries(self):
+        with open_ledger(self.home / "ledger.sqlite") as ledger:
+            return {each.round: each for each in map(RoundSummary.model_validate_json, ledger.summaries())}
+
+    def p2pd(self):
+        tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+        children = [pid for task in tasks for pid in task.read_text().split()]
+        (pid,) = [pid for pid in children if Path(f"/proc/{pid}/comm").read_text() == "p2pd\n"]
+        return int(pid)
+
+    def usage(self):
+        """Of the node and its p2pd together: megabytes resident, and descriptors."""
+        folders = [Path(f"/proc/{pid}") for pid in (self.process.pid, self.p2pd())]
+        pages = sum(int((each / "statm").read_text().split()[1]) for each in folders)
+        return pages * os.sysconf("SC_PAGESIZE") / 1e6, sum(
+            len(list((each / "fd").iterdir())) for each in folders
+        )
+
+    def until(self, condition, patience=PATIENCE):
         """Waits for the running node's status to meet the condition, and returns it."""
-        deadline = time.monotonic() + PATIENCE
+        deadline = time.monotonic() + patience
         while time.monotonic() < deadline:
             assert self.process.poll() is None, self.log
             if "listens on" in self.log and (status := self.status()) and condition(status):
@@ -92,13 +114,34 @@ class Node:
         self.process.wait()
 
 
+def train_together(nodes, rounds=3):
+    """Waits until they are all members and have gone on that far. Returns the round that all have reached."""
+    start = max(node.until(lambda _: True).round for node in nodes)
+    for node in nodes:
+        node.until(lambda status: status.round > start and status.member and status.members >= len(nodes))
+    goal = max(node.status().round for node in nodes) + rounds
+    for node in nodes:
+        node.until(lambda status: status.round >= goal)
+    return goal
+
+
+def agreed_digests(nodes):
+    """By round. It fails on a fork, or on any strike."""
+    digests = {}
+    for node in nodes:
+        for round_number, summary in node.summaries().items():
+            assert digests.setdefault(round_number, summary.weights_digest) == summary.weights_digest
+            assert not any(tally.strikes for tally in summary.senders.values())
+    return digests
+
+
 class Nodes:
     def __init__(self, folder):
         self._folder = folder
         self._started = []
 
-    def start(self, name, *flags):
-        self._started.append(Node(self._folder / name, flags))
+    def start(self, name, *flags, **options):
+        self._started.append(Node(self._folder / name, flags, **options))
         return self._started[-1]
 
     def kill_all(self):

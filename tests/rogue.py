@@ -8,6 +8,7 @@ from nodes import LOOPBACK
 from dgrpo.node.net.network import open_network
 from dgrpo.node.net.rpc import open_client
 from dgrpo.node.store.home import Home
+from dgrpo.node.store.local import Reach
 from dgrpo.node.swarm.identity import Key
 from dgrpo.node.swarm.messages import Height, sign
 from dgrpo.proto.v1 import swarm_pb2 as pb
@@ -31,11 +32,11 @@ class Rogue:
 
 
 @asynccontextmanager
-async def open_rogue(folder, swarm, known=None):
+async def open_rogue(folder, swarm, known=None, reach=None):
     folder.mkdir()
     home = Home(folder)
     key = home.ensure_key(Key.generate())
-    async with open_network(key, home.key_file, swarm, [LOOPBACK], known or {}) as network:
+    async with open_network(key, home.key_file, swarm, [LOOPBACK], known or {}, reach or Reach()) as network:
         yield Rogue(key, swarm, network)
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 import pytest
 from hivemind.dht.routing import DHTID
@@ -13,10 +13,11 @@ from hivemind.utils.serializer import MSGPackSerializer
 from rogue import open_rogue
 
 from dgrpo.node.daemon.waiting import alongside
-from dgrpo.node.errors import Halt
+from dgrpo.node.errors import InputError
 from dgrpo.node.net.directory import make_record, record_key
-from dgrpo.node.net.libp2p import Unreachable
+from dgrpo.node.net.libp2p import Host, Unreachable
 from dgrpo.node.net.tunnel import PROTOCOL, STREAMS_PER_PEER
+from dgrpo.node.store.local import Reach
 
 SWARM = bytes(32)
 ELSEWHERE = ["/ip4/127.0.0.1/tcp/1"]
@@ -76,6 +77,22 @@ def test_the_dht_stores_only_a_peers_own_signed_and_expiring_record(tmp_path):
     asyncio.run(scenario())
 
 
+def test_when_every_record_has_expired_known_peers_are_reached_and_the_records_come_back(tmp_path):
+    async def scenario():
+        async with two_peers(tmp_path) as (first, second):
+            key, host, soon = record_key(SWARM, first.key.peer_id), second.network.host, time.time() + 2
+            await first.network.host.put(key, make_record(first.key, SWARM, ELSEWHERE, soon), soon)
+            await asyncio.sleep(soon + 0.1 - time.time())
+            assert await host.get(key) is None
+            await host._p2p._client.disconnect(PeerID.from_base58(first.key.peer_id))
+            await second.network.directory.connect(first.key.peer_id)
+            async with alongside(first.network.directory.keep_published()), asyncio.timeout(60):
+                while await host.get(key) is None:  # noqa: ASYNC110
+                    await asyncio.sleep(0.1)
+
+    asyncio.run(scenario())
+
+
 def test_an_empty_dictionary_cannot_hide_a_record(tmp_path):
     async def scenario():
         async with two_peers(tmp_path) as (victim, forger):
@@ -126,16 +143,60 @@ def test_a_reply_to_a_cancelled_call_does_not_kill_later_calls(tmp_path):
     asyncio.run(scenario())
 
 
-def test_a_dead_daemon_halts_the_node_and_a_dead_peer_is_named_by_its_address(tmp_path):
+def test_a_dead_peer_is_named_by_its_address_and_a_dead_daemon_comes_back_there(tmp_path):
     async def scenario():
         async with two_peers(tmp_path) as (first, second):
-            (address,) = await first.network.host.addresses()
-            first.network.host._p2p._child.kill()
-            with pytest.raises(Halt, match="p2pd"):
-                await first.network.host.watch()
-            await second.network.host._p2p._client.disconnect(PeerID.from_base58(first.key.peer_id))
+            host, peer = first.network.host, first.key.peer_id
+            (address,) = await host.addresses()
+            dead = host._p2p._child
+            dead.kill()
+            await dead.wait()
+            await second.network.host._p2p._client.disconnect(PeerID.from_base58(peer))
             with pytest.raises(Unreachable, match=address):
-                await second.network.directory.connect(first.key.peer_id)
+                await second.network.directory.connect(peer)
+            async with alongside(host.watch()), asyncio.timeout(60):
+                while peer not in await second.network.host.connected():
+                    with suppress(Unreachable):
+                        await second.network.host.dial(peer, [address])
+                    await asyncio.sleep(0.2)
+
+    asyncio.run(scenario())
+
+
+def test_a_taken_port_is_refused(tmp_path):
+    async def scenario():
+        async with open_rogue(tmp_path / "first", SWARM) as first:
+            with pytest.raises(InputError, match="already in use"):
+                await Host(tmp_path / "key", first.network.host.listen, lambda *_: None, Reach()).start()
+
+    asyncio.run(scenario())
+
+
+def test_one_relay_carries_streams_to_a_peer_however_often_it_has_asked_for_a_place(tmp_path):
+    async def scenario():
+        async with open_rogue(tmp_path / "relay", SWARM, reach=Reach(offer_relay=True)) as relay:
+            (address,) = await relay.network.host.addresses()
+            reach = Reach(relays=(f"{address}/p2p/{relay.key.peer_id}",))
+            async with (
+                open_rogue(tmp_path / "hidden", SWARM, reach=reach) as hidden,
+                open_rogue(tmp_path / "caller", SWARM) as caller,
+            ):
+
+                async def greet(peer, stream):
+                    stream[1].write(peer.encode())
+                    stream[1].close()
+
+                for _ in range(20):
+                    await hidden.network.host.reserve(relay.key.peer_id, [address])
+                await hidden.network.host.accept_streams("/greet", greet)
+                relayed = [each for each in hidden.network.directory.addresses if "circuit" in each]
+                await caller.network.host.dial(hidden.key.peer_id, relayed)
+                reader, _ = await caller.network.host.open_stream(hidden.key.peer_id, "/greet")
+                assert await reader.read() == caller.key.peer_id.encode()
+                with pytest.raises(Unreachable):
+                    await hidden.network.host.reserve(
+                        caller.key.peer_id, await caller.network.host.addresses()
+                    )
 
     asyncio.run(scenario())
 

@@ -9,8 +9,6 @@ from nodes import SMALL, run, run_json, set_flags
 from trainers import lab_run
 
 from dgrpo.node.policy.source import EMBEDDED
-from dgrpo.node.round.measures import RoundSummary
-from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.manifest import TaskSettings
 from dgrpo.node.tasks.arithmetic import Arithmetic
@@ -20,8 +18,7 @@ STEADY = SMALL | {"grpo.prompts": 8, "grpo.group": 8}
 
 
 def digests_by_round(node):
-    with open_ledger(node.home / "ledger.sqlite") as ledger:
-        return [RoundSummary.model_validate_json(each).weights_digest for each in ledger.summaries()]
+    return {at: each.weights_digest for at, each in node.summaries().items()}
 
 
 def last_line(node):
@@ -57,7 +54,7 @@ def test_a_node_joins_late_survives_a_kill_and_leaves_politely(nodes):
     founder.until(lambda status: status.members == 1 and status.round > left.round)
     founder.press_ctrl_c()
     founder.finish()
-    assert digests_by_round(joiner) == digests_by_round(founder)[: left.round]
+    assert digests_by_round(joiner).items() <= digests_by_round(founder).items()
     in_lab = lab_run(STEADY | {"rounds": left.round}, nodes=1)
     assert left.weights_digest == in_lab.nodes[0].weights_digest
 

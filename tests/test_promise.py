@@ -149,4 +149,4 @@ def test_on_smol_every_poisoned_contribution_is_rejected_and_no_honest_one(attac
     settings = {"task.data": data, "rounds": 3, "task.eval_size": 1, "task.eval_samples": 1}
     result = run_lab(make_scenario(None, "smol", settings | {"attack.samples": 16}, attack=attack))
     assert result.rejected == {"honest": 0, "attacker": 1}
-    assert_the_attack_failed(result, attack)
+    assert result.strikes["attacker"] > result.strikes["honest"] == 0

@@ -52,7 +52,7 @@ def test_a_version_1_home_opens_whole(home):
     assert read_settings(STORED / "swarm.toml").items() <= genesis.manifest.flat().items()
 
     # The embedded model and rows, the deal and the rewards are still the ones that it was made with.
-    trainer = build_trainer(genesis.manifest, Local(device="cpu"))
+    trainer = build_trainer(genesis.manifest.changed({"defenses": []}), Local(device="cpu"))
     require_same_files(trainer, genesis.digests)
     assert len(history) == 3
     for chain, commit, _ in history[1:]:

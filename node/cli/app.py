@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from dgrpo.node.cli import audits, experiments, files, runs, start, watch
+from dgrpo.node.cli import audits, experiments, files, leaving, reach, runs, start, watch
 from dgrpo.node.cli.terminal import printable, show_logs
 from dgrpo.node.errors import Halt, InputError
 
@@ -25,6 +25,10 @@ for command in (
     watch.invite,
     watch.status,
     watch.peers,
+    leaving.pause,
+    leaving.leave,
+    leaving.fork,
+    reach.relay,
     files.score,
     audits.calibrate,
     audits.replay,

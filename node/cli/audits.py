@@ -1,31 +1,29 @@
 """`calibrate` and `replay`: how much slack a swarm needs, and whether its ledger is true."""
 
 from dataclasses import replace
-from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 from typer import Option
 
 from dgrpo.node.cli import options
 from dgrpo.node.cli.terminal import printable, showing_progress
-from dgrpo.node.errors import InputError
+from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import local_folder
 from dgrpo.node.round.measures import RoundSummary, total
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
-from dgrpo.node.store.local import Local, existing_file, published
+from dgrpo.node.store.local import Local, Precision, existing_file, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.identity import short
 
+if TYPE_CHECKING:
+    from dgrpo.node.lab.replay import Audit
+
+Remembered = TypeVar("Remembered", Path | None, str | None)
+
 Data = Annotated[Path | None, Option(metavar="PATH", help="This machine's copy of the data file.")]
-
-
-class Precision(StrEnum):
-    FLOAT32 = "float32"
-    FLOAT16 = "float16"
-    BFLOAT16 = "bfloat16"
 
 
 def calibrate(
@@ -79,6 +77,7 @@ def replay(
     ] = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
+    judge: options.JudgeAssignments = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Check a home's ledger, train on it again from the base model, and compare the weights."""
@@ -88,14 +87,17 @@ def replay(
     local = home.remembered().with_flags(Local(device=device, threads=threads))
     local = replace(
         local,
-        data=existing_file(data, "--data") if data else local.data,
+        data=existing_file(data, "--data") if data else _if_here(local.data),
+        # The home may be a stranger's, who must not choose where this machine sends its API key.
+        judge=options.local_judge(judge),
+        precision=None,
         # Held-out rows are not trained on.
         eval_data=None,
-        model=str(local_folder(model) or model) if model else local.model,
+        model=str(local_folder(model) or model) if model else _if_here(local.model),
     )
     from dgrpo.node.lab.replay import replay as audit_home
 
-    with open_ledger(home.ledger_file) as ledger, showing_progress(None) as progress:
+    with open_ledger(home.ledger_file, writable=False) as ledger, showing_progress(None) as progress:
 
         def show(summary: RoundSummary) -> None:
             tally = total(summary.senders.values())
@@ -104,7 +106,18 @@ def replay(
         audit = audit_home(home, ledger, local, show)
     if as_json:
         print(audit.model_dump_json())
-        return
+    else:
+        _print_audit(audit)
+    if false := next((each for each in audit.strikes if not each.upheld), None):
+        raise Halt(f"the strike against {short(false.peer_id)} in round {false.round} is not upheld here")
+
+
+def _if_here(name: Remembered) -> Remembered | None:
+    """A home from another machine remembers paths that this one lacks."""
+    return None if name and Path(name).is_absolute() and not Path(name).exists() else name
+
+
+def _print_audit(audit: "Audit") -> None:
     for strike in audit.strikes:
         verdict = f"{'upheld' if strike.upheld else 'NOT upheld'}: {printable(strike.evidence)}"
         print(f"Round {strike.round}: strike against {short(strike.peer_id)}, {verdict}.")

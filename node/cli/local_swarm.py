@@ -118,7 +118,9 @@ class LocalSwarm:
                 on_states(
                     {node.name: now.state if (now := node.status()) else "starting" for node in self._nodes}
                 )
-                for stored in list(ledger.summaries(after=len(self._summaries))):
+                for stored in list(
+                    ledger.summaries(after=self._summaries[-1].round if self._summaries else 0)
+                ):
                     self._summaries.append(RoundSummary.model_validate_json(stored))
                     on_round(round_result(self._summaries[-1], roles))
             genesis = ledger.genesis()
@@ -154,7 +156,16 @@ class LocalSwarm:
     @contextmanager
     def _running(self, node: LocalNode, flags: Sequence[str], invite: str | None = None) -> Iterator[None]:
         command = [sys.executable, "-P", "-m", "dgrpo.node", "start", "--home", str(node.home.folder)]
-        command += ["--listen", LOOPBACK, "--rounds", str(self._manifest.rounds), *flags, *node.flags]
+        command += [
+            "--listen",
+            LOOPBACK,
+            "--rounds",
+            str(self._manifest.rounds),
+            "--keep-rounds",
+            "0",
+            *flags,
+            *node.flags,
+        ]
         environment = {name: value for name, value in os.environ.items() if name != "DGRPO_INVITE"}
         with node.log_file.open("ab") as log_file:
             self._log_read[node.name] = log_file.tell()

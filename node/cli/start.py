@@ -10,17 +10,17 @@ from typing import Annotated, Any
 from typer import Option
 
 from dgrpo.node import plugins
-from dgrpo.node.cli import options
+from dgrpo.node.cli import options, reach
 from dgrpo.node.cli.terminal import Progress, showing_progress
-from dgrpo.node.cli.watch import invite_text, read_status
+from dgrpo.node.cli.watch import PRIVATE_ADDRESSES, invite_text, is_reachable, read_status
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import local_folder
 from dgrpo.node.round.measures import RoundSummary, total
-from dgrpo.node.store.home import Home
+from dgrpo.node.store.home import Home, Remembered
 from dgrpo.node.store.ledger import open_ledger
-from dgrpo.node.store.local import Local, existing_file, published
+from dgrpo.node.store.local import Local, Precision, existing_file, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short
@@ -40,10 +40,11 @@ def start(
         str | None, Option(envvar="DGRPO_INVITE", metavar="INVITE", help="Join the swarm of this invite.")
     ] = None,
     home_folder: options.HomeFolder = options.DEFAULT_HOME,
-    listen: Annotated[
-        list[str] | None,
-        Option(metavar="MULTIADDR", help="Such as /ip4/0.0.0.0/tcp/4001. The default is a free port."),
-    ] = None,
+    listen: reach.Listen = None,
+    announce: reach.Announce = None,
+    port_map: reach.PortMap = None,
+    relays: reach.Relays = None,
+    offer_relay: reach.OfferRelay = None,
     attack: options.AttackName = None,
     defenses: options.DefenseNames = None,
     rounds: options.Rounds = None,
@@ -58,6 +59,16 @@ def start(
         ),
     ] = None,
     device: options.Device = "auto",
+    precision: Annotated[
+        Precision | None, Option(help="Of the sampler. Below float32, the swarm needs some slack.")
+    ] = None,
+    keep_rounds: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="Of the ledger. The default is 5000; 0 keeps all, for `replay`."),
+    ] = None,
+    keep_snapshots: Annotated[
+        int | None, Option(min=2, metavar="N", help="And as many anchors. The default is 2.")
+    ] = None,
     judge: options.JudgeAssignments = None,
     evaluate: Annotated[bool, Option(help="Measure on held-out prompts at round 0 and at --rounds.")] = True,
 ) -> None:
@@ -76,10 +87,23 @@ def start(
         genesis = _stored_genesis(home)
         if genesis and invite and invite.swarm != genesis.swarm:
             raise InputError(f"{home.folder} belongs to another swarm; give this node its own --home")
-        local = Local(device=device, threads=threads, judge=options.local_judge(judge))
+        local = Local(device=device, threads=threads, precision=precision, judge=options.local_judge(judge))
+        remembered = home.remembered() if genesis else Remembered()
+        kept = {"rounds": keep_rounds, "snapshots": keep_snapshots}
         plan = Plan(
-            home, local, tuple(listen or ()), invite=invite, attack=attack, rounds=rounds, evaluate=evaluate
+            home,
+            local,
+            tuple(listen or ()),
+            invite=invite,
+            attack=attack,
+            rounds=rounds,
+            evaluate=evaluate,
+            reach=reach.with_flags(remembered.reach, port_map, announce, relays, offer_relay),
+            retention=remembered.retention.model_copy(
+                update={key: kept[key] for key in kept if kept[key] is not None}
+            ),
         )
+        home.leave_file.unlink(missing_ok=True)
         if genesis or invite:
             plan = _following(plan, genesis, swarm_file, preset, settings, model)
         else:
@@ -151,6 +175,8 @@ class _Operator:
             # On standard output, apart from the log, since it holds a secret.
             print("One more node can join with this line; `dgrpo-node invite` makes more.")
             print(f"dgrpo-node start --join {invite_text(self._home.folder, now)}", flush=True)
+            if not is_reachable(now):
+                log.info(PRIVATE_ADDRESSES)
 
     def round_applied(self, summary: RoundSummary) -> None:
         tally = total(summary.senders.values())

@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -12,12 +13,20 @@ from dgrpo.node.cli.options import DEFAULT_HOME, AsJson, HomeFolder
 from dgrpo.node.cli.terminal import number, print_table, printable
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.errors import InputError
+from dgrpo.node.net.addresses import is_public
 from dgrpo.node.paths import user_path
 from dgrpo.node.store.home import Home, read_stored
-from dgrpo.node.swarm.identity import short
-from dgrpo.node.swarm.invites import make_invite
+from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.swarm.invites import MAX_ADDRESSES, make_invite
 
 log = logging.getLogger(__name__)
+
+PRIVATE_ADDRESSES = (
+    "the invite has only private addresses, so it works only on this network; "
+    "to be reached from outside, start with --port-map, --announce or --relay"
+)
+# With these, an invite is within its limit of characters.
+INVITE_ADDRESS_CHARACTERS = 2000
 
 
 def status(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
@@ -27,11 +36,17 @@ def status(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
         print(now.model_dump_json(exclude={"peers"}))
         return
     liars = f"up to {now.tolerated_liars} may lie" if now.tolerated_liars else "no liar is tolerated below 4"
+    absentees = f"the swarm goes on with up to {now.tolerated_absentees} away, liars included"
+    if not now.tolerated_absentees:
+        absentees = "the swarm waits if any is away"
+    anchors = f"; last anchored in round {now.anchor_round}" if now.anchor_round else ""
     lines = {
         "state": now.state,
         "round": f"{now.round} (reward {number(now.reward)}, length {number(now.length, 1)})",
         "held-out": ", ".join(f"{number(each.reward)} at round {at}" for at, each in now.held_out.items()),
-        "members": f"{now.members}; {liars}",
+        "members": f"{now.members}; {liars}; {absentees}",
+        "drift": "" if now.drift is None else f"{now.drift:.2g}{anchors}",
+        "ledger": f"from round {now.first_round}" if now.first_round else "whole",
         "evicted": _evictions(now),
         "weights": now.weights_digest,
         "peer id": now.peer_id,
@@ -90,18 +105,40 @@ def invite(
     now = read_status(home)
     if not now.may_invite:
         raise InputError(
-            'this node may not invite: only the founder may, or any member if inviters = "members"'
+            'this node may not invite: only the founder may, or any member if inviters = "members" '
+            "or once the founder has run `dgrpo-node leave`"
         )
-    if not now.running:
+    if not now.running and all(peer.me or not peer.addresses for peer in now.peers):
         log.warning("this node is stopped; a joiner waits until it runs again")
+    if not is_reachable(now):
+        log.warning(PRIVATE_ADDRESSES)
     text = invite_text(home, now, uses)
-    fields = {"invite": text, "swarm_id": now.swarm_id, "addresses": now.addresses, "uses": uses}
+    addresses = [each for known in _addresses(now).values() for each in known]
+    fields = {"invite": text, "swarm_id": now.swarm_id, "addresses": addresses, "uses": uses}
     print(json.dumps(fields) if as_json else text)
 
 
 def invite_text(folder: Path, now: Status, uses: int = 1) -> str:
     key = Home(user_path(folder)).key()
-    return make_invite(key, bytes.fromhex(now.swarm_id), now.addresses, uses).encode()
+    invite = make_invite(key, bytes.fromhex(now.swarm_id), now.addresses, uses)
+    return replace(invite, addresses=_addresses(now)).encode()
+
+
+def is_reachable(now: Status) -> bool:
+    return any(is_public(each) for known in _addresses(now).values() for each in known)
+
+
+def _addresses(now: Status) -> dict[PeerId, list[str]]:
+    """Several members', so that the invite outlives this node. Public ones get the room first."""
+    others = [(peer.peer_id, each) for peer in now.peers if not peer.me for each in peer.addresses[:2]]
+    others.sort(key=lambda each: not is_public(each[1]))
+    own = [(now.peer_id, each) for each in now.addresses]
+    chosen: dict[PeerId, list[str]] = {}
+    room = INVITE_ADDRESS_CHARACTERS
+    for peer, address in [*own[: MAX_ADDRESSES // 2], *others, *own[MAX_ADDRESSES // 2 :]][:MAX_ADDRESSES]:
+        if (room := room - len(address)) >= 0:
+            chosen.setdefault(peer, []).append(address)
+    return chosen
 
 
 def read_status(folder: Path) -> Status:

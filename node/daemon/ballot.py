@@ -94,7 +94,7 @@ class Ballot:
         if block is None:
             return False
         contributions = self._pool.contributions_for(block) or ()
-        falsehood = await self._checker.falsehood(self._pool.chain.outcomes(block), contributions)
+        falsehood = await self._checker.falsehood(self._pool.chain, block, contributions)
         if falsehood:
             log.warning("voting against a block of round %d: %s", self._pool.chain.height.round, falsehood)
         return falsehood is None

@@ -1,16 +1,19 @@
 """Pushes this node's messages to every member, and pulls from each what a push did not bring."""
 
 import asyncio
+import itertools
+import secrets
 import time
 from collections import deque
 from dataclasses import dataclass, field
 
 from dgrpo.node.daemon.inbox import Inbox
-from dgrpo.node.daemon.service import MAX_COMMITS, MAX_PULLED, MAX_PUSHED, within
+from dgrpo.node.daemon.scout import Scout
+from dgrpo.node.daemon.service import MAX_COMMITS, within
 from dgrpo.node.daemon.waiting import Changes, alongside
 from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.network import Network
-from dgrpo.node.net.rpc import Client, Denied, open_client
+from dgrpo.node.net.rpc import MAX_PULLED, MAX_PUSHED, Client, Denied, open_client
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.limits import reply_bytes
 from dgrpo.node.swarm.manifest import MAX_MEMBERS
@@ -35,10 +38,15 @@ class Link:
     # Why the last pull failed, and whether the peer itself said no.
     trouble: str | None = None
     denied: bool = False
+    # Whether it hears from another node with this one's key.
+    key_in_use: bool = False
+    client: Client | None = None
 
 
 class Gossip:
-    def __init__(self, network: Network, inbox: Inbox, credential: bytes) -> None:
+    def __init__(self, network: Network, inbox: Inbox, scout: Scout, credential: bytes) -> None:
+        self._scout = scout
+        self._instance = secrets.token_bytes(16)
         self._network = network
         self._inbox = inbox
         self._credential = pb.Credential.FromString(credential)
@@ -52,6 +60,13 @@ class Gossip:
                 link = self.links.setdefault(peer, Link())
                 link.outbox.append(wire)
                 link.posted.notify()
+
+    def clients(self) -> dict[PeerId, Client]:
+        return {peer: link.client for peer, link in self.links.items() if link.client and not link.trouble}
+
+    def heard_from_all(self) -> bool:
+        links = [self.links.get(peer) for peer in self._wanted_peers()]
+        return all(link and (link.latency or link.trouble) for link in links)
 
     def saw_height(self, peer: PeerId, height: Height) -> None:
         if link := self.links.get(peer):
@@ -100,6 +115,7 @@ class Gossip:
             ) as client,
             alongside(self._keep_pushing(client, link), self._keep_looking_up(peer)),
         ):
+            link.client = client
             while True:
                 await self._pull(client, peer, link)
                 await self._rest(link)
@@ -122,17 +138,19 @@ class Gossip:
             pass_number=height.pass_number,
             have=pool.messages,
             credential=self._credential,
+            instance=self._instance,
         )
         try:
             reply = await client.pull(request)
         except (Unreachable, Denied, Refused) as error:
             link.trouble, link.denied, link.latency = str(error), isinstance(error, Denied), None
+            link.key_in_use = False
             if isinstance(error, Refused):
                 self._inbox.count(peer, error.reason)
         else:
             link.trouble, link.denied, link.latency = None, False, time.monotonic() - started
-            link.height = Height(reply.round, reply.pass_number)
-            if pool is self._inbox.pool:
+            link.height, link.key_in_use = Height(reply.round, reply.pass_number), reply.key_in_use
+            if not await self._scout.finds_shortcut(peer, client, reply) and pool is self._inbox.pool:
                 for wire in reply.messages[:MAX_PULLED]:
                     self._inbox.take(peer, wire)
                 self._inbox.take_commits(peer, reply.commits[:MAX_COMMITS])
@@ -152,6 +170,9 @@ class Gossip:
 
     async def _keep_looking_up(self, peer: PeerId) -> None:
         """A peer that dialled us is reachable without its address, but only until this node restarts."""
-        while True:
-            await asyncio.sleep(LOOK_UP_EVERY if peer in self._network.directory.known else PULL_EVERY)
+        for look in itertools.count():
+            # An invite or an old address book does not say who offers to relay.
+            await asyncio.sleep(
+                LOOK_UP_EVERY if look and peer in self._network.directory.known else PULL_EVERY
+            )
             await self._network.directory.look_up(peer)

@@ -18,6 +18,7 @@ log = logging.getLogger(__name__)
 
 # Held for each signer until its height opens here: one of each kind in an untroubled round.
 MAX_EARLY = 6
+MAX_ROUNDS_AHEAD = 1
 # Votes and reports from this many rounds back are stragglers, not replays.
 LATE_ROUNDS = 2
 _ROUTINE = (Reason.LATE, Reason.EARLY, Reason.SURPLUS)
@@ -35,6 +36,8 @@ class Inbox:
         # Pulled commits, checked only when their height opens, since each depends on the one before.
         self._fetched: deque[tuple[PeerId, pb.Commit]] = deque()
         self._commit: Commit | None = None
+        # Refused ones included.
+        self.messages_received = 0
 
     @property
     def chain(self) -> Chain:
@@ -42,6 +45,7 @@ class Inbox:
 
     def take(self, caller: PeerId, wire: pb.Signed) -> Reason | None:
         """Returns why the message was refused, if it was."""
+        self.messages_received += 1
         try:
             self._take(caller, wire)
         except Refused as refusal:
@@ -78,9 +82,16 @@ class Inbox:
                     self._place(message)
         self.changes.notify()
 
+    def skip_to(self, chain: Chain) -> None:
+        self._fetched.clear()
+        self.advance(chain)
+
     def _take(self, caller: PeerId, wire: pb.Signed) -> None:
         if wire.kind != pb.KIND_JOIN and not self._expects(caller):
             raise Refused(Reason.STRANGER)
+        # Before the signature, which is the costly part.
+        if wire.kind != pb.KIND_JOIN and wire.round > self.chain.height.round + MAX_ROUNDS_AHEAD:
+            raise Refused(Reason.EARLY)
         message = verified(wire, self.chain.genesis.swarm)
         if message.kind == Kind.ADDRESSES:
             raise Refused(Reason.MALFORMED, "address records belong in the DHT")
@@ -102,8 +113,7 @@ class Inbox:
             early = self._early[message.signer]
             # What is not held now is pulled when its height opens.
             if (
-                message.height.round > height.round + 1
-                or message.signer not in self.chain.members
+                message.signer not in self.chain.members
                 or len(message.body) > self.chain.size_limit(message.kind, message.signer)
                 or len(early) >= MAX_EARLY
             ):

@@ -1,10 +1,15 @@
 """The round loop."""
 
 import asyncio
+import logging
 import time
+from collections.abc import Callable, Coroutine
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
+from dgrpo.node.daemon.anchoring import Anchoring
 from dgrpo.node.daemon.applicants import ASK_EVERY, REQUEST_LIFE
+from dgrpo.node.daemon.catching_up import CatchingUp
 from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.monitor import Monitor
@@ -24,6 +29,10 @@ from dgrpo.node.swarm.invites import Join
 from dgrpo.node.swarm.messages import Kind, Refused
 from dgrpo.node.swarm.refill import GIVING_UP, MAX_RESTARTS
 
+log = logging.getLogger(__name__)
+
+Done = TypeVar("Done")
+
 # A follower this close to a member has caught up.
 CAUGHT_UP_ROUNDS = 2
 
@@ -34,11 +43,14 @@ class RoundLoop:
     gossip: Gossip
     voice: Voice
     replica: Replica
+    catching_up: CatchingUp
     ledger: Ledger
     monitor: Monitor
     credential: bytes
     attack: Attack | None
     last_round: float
+    # The body of its leave.
+    farewell: bytes = field(default=b"", init=False)
     # When a node that was asked to stop gives up on leaving politely.
     _leave_by: float | None = field(default=None, init=False)
     _request_lapses: float = field(default=0.0, init=False)
@@ -50,22 +62,27 @@ class RoundLoop:
         started = time.monotonic()
         while self.inbox.chain.height.round <= self.last_round and not self._may_go_at_once():
             self._require_reason_to_go_on()
-            chain, checker = self.inbox.chain, self.replica.checker(self.inbox.chain)
-            turn = Turn(self.inbox, self.voice, self.replica, checker, self.monitor, self.attack)
-            commit = self.inbox.commit() or await self._work_toward_commit(turn)
+            if self.catching_up.scout.offers:
+                await self._unless(self._may_go_at_once, self.catching_up.fetch())
+                await self.catching_up.install()
+                continue
+            chain, turn = self.inbox.chain, self._new_turn()
+            commit = await self._unless(self._is_called_away, self._checked_commit(turn))
             if commit is None:
-                return
-            await checker.require_true(chain, commit)
+                continue
             self._append(chain, commit)
             if chain.height.round > 0:
-                await self.replica.apply(chain, commit, checker)
+                await self.replica.apply(chain, commit, turn.checker)
             if self._leave_by and any(leave.signer == self.inbox.me for leave in commit.block.leaves):
                 return
             if not self.inbox.chain.refill:
+                self.replica.tidy()
                 self._round_seconds, self._restarts, started = time.monotonic() - started, 0, time.monotonic()
             if self._leave_by:
                 # The swarm is moving, and a leave counts only in a round's last block.
                 self.stop()
+        if self._leave_by and self.inbox.me in self.inbox.chain.members and len(self.inbox.chain.members) > 1:
+            log.warning("the swarm did not agree on this node's leave in time, so it still counts on it")
 
     def stop(self) -> None:
         """Leave at the end of the round, so that the others neither wait for this node nor lose a quorum."""
@@ -101,12 +118,34 @@ class RoundLoop:
         if self._restarts >= MAX_RESTARTS:
             raise Halt(GIVING_UP.format(restarts=self._restarts, round=chain.height.round))
 
-    async def _work_toward_commit(self, turn: Turn) -> Commit | None:
-        is_member = self.inbox.me in self.inbox.chain.members
-        jobs = [self._give_notice(), turn.play()] if is_member else [self._follow()]
-        async with alongside(*jobs):
-            await self.inbox.changes.until(lambda: self.inbox.commit() or self._may_go_at_once())
-        return self.inbox.commit()
+    def _new_turn(self) -> Turn:
+        chain = self.inbox.chain
+        anchoring = Anchoring(
+            chain, self.inbox, self.gossip, self.replica, self.monitor, self.credential, self.attack
+        )
+        checker = self.replica.checker(chain, anchoring.falsehood)
+        return Turn(self.inbox, self.voice, self.replica, checker, anchoring, self.monitor, self.attack)
+
+    async def _checked_commit(self, turn: Turn) -> Commit:
+        if not self.inbox.commit():
+            is_member = self.inbox.me in self.inbox.chain.members
+            async with alongside(*([self._give_notice(), turn.play()] if is_member else [self._follow()])):
+                await self.inbox.changes.until(self.inbox.commit)
+        commit = self.inbox.commit()
+        assert commit
+        await turn.checker.require_true(self.inbox.chain, commit)
+        return commit
+
+    async def _unless(self, interrupted: Callable[[], bool], job: Coroutine[Any, Any, Done]) -> Done | None:
+        async with alongside() as group:
+            task = group.create_task(job)
+            task.add_done_callback(lambda _: self.inbox.changes.notify())
+            await self.inbox.changes.until(lambda: task.done() or interrupted())
+            task.cancel()
+        return None if task.cancelled() else task.result()
+
+    def _is_called_away(self) -> bool:
+        return bool(self.catching_up.scout.offers) or self._may_go_at_once()
 
     def _may_go_at_once(self) -> bool:
         if self._leave_by is None:
@@ -121,7 +160,7 @@ class RoundLoop:
         round_number = self.inbox.chain.height.round
         await self.inbox.changes.until(lambda: self._leave_by or round_number == self.last_round)
         if not self.voice.has_said(Kind.LEAVE):
-            self.voice.say(Kind.LEAVE)
+            self.voice.say(Kind.LEAVE, self.farewell)
 
     async def _follow(self) -> None:
         """Not a member: wait for commits, and ask to join once level with a member."""
@@ -158,7 +197,7 @@ class RoundLoop:
             raise Halt(
                 f"the block of round {chain.height.round}, agreed by {voters}, is bad: {refusal}"
             ) from None
-        self.ledger.append(chain.height, commit)
+        self.ledger.append(chain, commit, following, self.replica.vouched_file(chain, commit))
         self.inbox.advance(following)
         announce(chain, commit.block, following, self.inbox.me)
         took_part = self.inbox.me in commit.block.reported

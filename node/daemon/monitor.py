@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable
 from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.status import PeerStatus, Status
+from dgrpo.node.net.network import Network
 from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally, total
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
@@ -23,15 +24,17 @@ LONGEST_SILENCE = 300.0
 
 
 class Monitor:
-    def __init__(self, home: Home, inbox: Inbox, gossip: Gossip, addresses: list[str]) -> None:
+    def __init__(self, home: Home, inbox: Inbox, gossip: Gossip, network: Network) -> None:
         self._home = home
         self._inbox = inbox
         self._gossip = gossip
-        self._addresses = addresses
+        self._network = network
+        self._anchor_bytes = 0
         self._totals: dict[PeerId, Tally] = {}
         self._counted_round = 0
         self._last = Tally()
-        self.round = 0
+        self.round = self.first_round = 0
+        self.drift: dict[PeerId, float] = {}
         self.weights_digest = ""
         self.held_out: dict[int, Evaluation] = {}
         self.doing("starting")
@@ -53,6 +56,7 @@ class Monitor:
         # A resumed node applies again the rounds since its checkpoint.
         if summary.round > self._counted_round:
             self._counted_round, self._last = summary.round, total(summary.senders.values())
+            self._anchor_bytes += summary.anchor_bytes
             for sender, tally in summary.senders.items():
                 self._totals[sender] = total([self._totals.get(sender, Tally()), tally])
 
@@ -82,13 +86,21 @@ class Monitor:
             tolerated_liars=tolerated_liars(len(chain.members)),
             member=self._inbox.me in chain.members,
             may_invite=chain.roster.may_invite(self._inbox.me),
-            addresses=self._addresses,
+            addresses=self._network.directory.addresses,
             reward=self._last.reward,
             length=self._last.length,
             held_out=self.held_out,
             refused={**sum(self._inbox.refusals.values(), Counter())},
             peers=[self._peer(member) for member in chain.members],
             evicted=dict(chain.roster.evicted),
+            tolerated_absentees=len(chain.members) - chain.quorum,
+            first_round=self.first_round,
+            drift=max(self.drift.values(), default=None),
+            anchor_round=chain.anchors.last_round or None,
+            anchor_bytes=self._anchor_bytes,
+            bytes_sent=self._network.tunnel.bytes_sent,
+            bytes_received=self._network.tunnel.bytes_received,
+            messages_received=self._inbox.messages_received,
         )
 
     def _peer(self, peer: PeerId) -> PeerStatus:
@@ -110,4 +122,7 @@ class Monitor:
             length=tally.length,
             refused={**self._inbox.refusals.get(peer, {})},
             strikes=list(self._inbox.chain.roster.strikes.get(peer, ())),
+            addresses=self._network.directory.known.get(peer, []),
+            drift=self.drift.get(peer),
+            delayed_seconds=self._network.tunnel.allowance(peer, calling=True).delayed_seconds,
         )

@@ -18,6 +18,8 @@ def announce(chain: Chain, block: Block, following: Chain, me: PeerId) -> None:
     for peer, strike in sorted(chain.findings(block).strikes.items()):
         count = f"{len(roster.strikes[peer])} of {chain.genesis.manifest.max_strikes}"
         log.warning("%s has strike %s in round %d (%s)", name(peer), count, round_number, strike.cause)
+    if source := chain.findings(block).anchor:
+        log.info("round %d is anchored on the weights of %s", round_number, name(source))
     if following.refill:
         if following.refill.restarts > chain.progress.restarts:
             log.warning(

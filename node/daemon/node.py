@@ -4,27 +4,35 @@ import asyncio
 import logging
 import signal
 from collections.abc import Callable
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from heapq import nlargest
 from typing import Protocol
 
+from dgrpo.node.daemon.catching_up import CatchingUp
 from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.loop import RoundLoop
-from dgrpo.node.daemon.monitor import Monitor
+from dgrpo.node.daemon.monitor import WRITE_EVERY, Monitor
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.daemon.replica import Replica
+from dgrpo.node.daemon.scout import Scout
 from dgrpo.node.daemon.service import SwarmService
 from dgrpo.node.daemon.startup import Member, enter_swarm
+from dgrpo.node.daemon.twins import require_sole_use, watch_for_twin
 from dgrpo.node.daemon.voice import Voice
 from dgrpo.node.daemon.waiting import alongside
+from dgrpo.node.net.directory import Directory
 from dgrpo.node.net.rpc import serving
 from dgrpo.node.round.measures import RoundSummary
+from dgrpo.node.store.home import Home
 from dgrpo.node.swarm.limits import request_bytes
 from dgrpo.node.swarm.messages import verified
 
 log = logging.getLogger(__name__)
 
 REMEMBER_EVERY = 2.0
+# The latest to have left stay in the address book, since they may be back.
+FORMER_MEMBERS = 16
 
 
 class Audience(Protocol):
@@ -40,71 +48,95 @@ async def run_node(plan: Plan, audience: Audience) -> None:
     # Until the node takes part in anything, there is nothing to leave politely.
     _on_signal(main.cancel)
     async with AsyncExitStack() as stack:
-        await _train(plan, await enter_swarm(plan, stack), audience)
+        member = await enter_swarm(plan, stack)
+        async with alongside(member.network.host.watch(), member.network.relays.run()):
+            await _train(plan, member, audience)
 
 
 async def _train(plan: Plan, member: Member, audience: Audience) -> None:
     genesis, ledger, network = member.genesis, member.ledger, member.network
-    chain = ledger.chain(genesis)
-    inbox = Inbox(chain, member.key.peer_id, [verified(wire, genesis.swarm) for wire in ledger.pending()])
-    gossip = Gossip(network, inbox, member.credential)
-    monitor = Monitor(plan.home, inbox, gossip, await network.host.addresses())
-    replica = Replica(
-        member.trainer, member.attack, member.worker, plan.home, ledger, monitor, audience.round_applied
-    )
-    loop = RoundLoop(
-        inbox,
-        gossip,
-        Voice(member.key, inbox, gossip, ledger),
-        replica,
-        ledger,
-        monitor,
-        member.credential,
-        member.attack,
-        last_round=float("inf") if plan.rounds is None else plan.rounds,
-    )
-    await replica.restore(genesis.swarm, chain.height.round - 1)
-    background = [network.host.watch(), network.directory.keep_published(), _keep_addresses(plan, member)]
+    loop = _assembled(plan, member, audience)
+    inbox, gossip, monitor, replica = loop.inbox, loop.gossip, loop.monitor, loop.replica
+    chain = inbox.chain
+    await replica.restore(chain.height.round - 1)
+    service = SwarmService(inbox, ledger, replica.shelf, gossip.saw_height)
     try:
         async with (
-            serving(
-                network.tunnel,
-                SwarmService(inbox, ledger, gossip.saw_height),
-                request_bytes(genesis.manifest),
-            ),
-            alongside(*background, gossip.run(), monitor.run()),
+            serving(network.tunnel, service, request_bytes(genesis.manifest)),
+            alongside(gossip.run(), monitor.run(), _heed_requests(plan.home, loop)),
         ):
-            monitor.write(running=True)
-            audience.ready(founded=genesis.founder == inbox.me and chain.height.round == 0)
-            if plan.evaluate and replica.round == 0:
-                await replica.evaluate()
-            if replica.round < chain.height.round - 1 or chain.refill:
-                for before, commit, _ in ledger.history(genesis):
-                    if before.height.round > replica.round:
-                        await replica.apply(before, commit, replica.checker(before))
-            _on_signal(loop.stop)
-            await loop.run()
-            await replica.save(genesis.swarm)
-            if plan.evaluate and replica.round == plan.rounds:
-                await replica.evaluate()
-            await loop.linger()
+            await require_sole_use(inbox, gossip)
+            async with alongside(
+                watch_for_twin(inbox, gossip),
+                network.directory.keep_published(),
+                _keep_addresses(plan.home, network.directory, inbox),
+            ):
+                monitor.write(running=True)
+                audience.ready(founded=genesis.founder == inbox.me and chain.height.round == 0)
+                if plan.evaluate and replica.round == 0:
+                    await replica.evaluate()
+                for before, commit, _ in ledger.history(genesis, since=replica.round + 1):
+                    await replica.apply(before, commit, replica.checker(before))
+                _on_signal(loop.stop)
+                await loop.run()
+                await replica.save()
+                if plan.evaluate and replica.round == plan.rounds:
+                    await replica.evaluate()
+                await loop.linger()
         monitor.doing("stopped")
     except BaseException as error:
         monitor.doing(f"stopped: {error}" if str(error) else "stopped")
         raise
     finally:
-        plan.home.remember(addresses=network.directory.known)
-        monitor.write(running=False)
+        # On a full disk, the first error is the one to report.
+        with suppress(OSError):
+            plan.home.remember(addresses=network.directory.known)
+            monitor.write(running=False)
 
 
-async def _keep_addresses(plan: Plan, member: Member) -> None:
+def _assembled(plan: Plan, member: Member, audience: Audience) -> RoundLoop:
+    genesis, ledger = member.genesis, member.ledger
+    last_round = float("inf") if plan.rounds is None else plan.rounds
+    pending = [verified(wire, genesis.swarm) for wire in ledger.pending()]
+    inbox = Inbox(ledger.chain(genesis), member.key.peer_id, pending)
+    scout = Scout(inbox, member.credential, last_round)
+    gossip = Gossip(member.network, inbox, scout, member.credential)
+    monitor = Monitor(plan.home, inbox, gossip, member.network)
+    replica = Replica(plan, member, monitor, audience.round_applied)
+    return RoundLoop(
+        inbox,
+        gossip,
+        Voice(member.key, inbox, gossip, ledger),
+        replica,
+        CatchingUp(inbox, gossip, scout, replica, ledger, monitor),
+        ledger,
+        monitor,
+        member.credential,
+        member.attack,
+        last_round,
+    )
+
+
+async def _keep_addresses(home: Home, directory: Directory, inbox: Inbox) -> None:
     """DHT records expire and every peer may restart, so a node keeps its own address book."""
     saved = None
     while True:
-        if member.network.directory.known != saved:
-            saved = dict(member.network.directory.known)
-            plan.home.remember(addresses=saved)
+        roster = inbox.chain.roster
+        if len(directory.known) > len(roster.members) + FORMER_MEMBERS and inbox.me in roster.members:
+            recent = nlargest(FORMER_MEMBERS, roster.departed, key=roster.departed.__getitem__)
+            directory.keep_only({*roster.members, *recent})
+        if directory.known != saved:
+            saved = dict(directory.known)
+            home.remember(addresses=saved)
         await asyncio.sleep(REMEMBER_EVERY)
+
+
+async def _heed_requests(home: Home, loop: RoundLoop) -> None:
+    """`pause` and `leave` ask through a file, which also works from outside a container."""
+    while not home.leave_file.exists():  # noqa: ASYNC110
+        await asyncio.sleep(WRITE_EVERY)
+    loop.farewell = home.leave_file.read_bytes()
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _on_signal(stop: Callable[[], object]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from dgrpo.node.errors import InputError
 from dgrpo.node.round.drills import NO_DRILLS
 from dgrpo.node.store.home import Home
-from dgrpo.node.store.local import Local
+from dgrpo.node.store.local import Local, Reach, Retention
 from dgrpo.node.swarm.invites import Invite
 from dgrpo.node.swarm.manifest import Manifest
 
@@ -30,6 +30,8 @@ class Plan:
     attack: str | None = None
     rounds: int | None = None
     evaluate: bool = True
+    reach: Reach = field(default_factory=Reach)
+    retention: Retention = field(default_factory=Retention)
 
     def require_fit(self, manifest: Manifest) -> None:
         actual = manifest.flat()

@@ -3,23 +3,24 @@
 import logging
 import time
 from collections.abc import Callable
+from pathlib import Path
 
-from dgrpo.node.daemon.checker import Checker
+from dgrpo.node.daemon.checker import AnchorCheck, Checker
 from dgrpo.node.daemon.monitor import Monitor
-from dgrpo.node.daemon.worker import Worker
+from dgrpo.node.daemon.plan import Plan
+from dgrpo.node.daemon.startup import Member
+from dgrpo.node.round import resuming
 from dgrpo.node.round.batching import Pass
 from dgrpo.node.round.checking import checking_as
-from dgrpo.node.round.drills import Attack
 from dgrpo.node.round.measures import Evaluation, RoundSummary
 from dgrpo.node.round.measuring import evaluate
-from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.round.updating import apply_round
-from dgrpo.node.store.checkpoint import Checkpoint, load_checkpoint, save_checkpoint, unusable
-from dgrpo.node.store.home import Home
-from dgrpo.node.store.ledger import Ledger
+from dgrpo.node.store.retention import served_names, tidy
+from dgrpo.node.store.shelf import ANCHOR, ORIGIN, Shelf, anchor_name, snapshot_name
 from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.swarm.offers import adopted_anchor, vouched_digests
 
 log = logging.getLogger(__name__)
 
@@ -28,20 +29,16 @@ CHECKPOINT_EVERY = 300.0
 
 class Replica:
     def __init__(
-        self,
-        trainer: Trainer,
-        attack: Attack | None,
-        worker: Worker,
-        home: Home,
-        ledger: Ledger,
-        monitor: Monitor,
-        on_round: Callable[[RoundSummary], None],
+        self, plan: Plan, member: Member, monitor: Monitor, on_round: Callable[[RoundSummary], None]
     ) -> None:
-        self.trainer = trainer
-        self._checking = checking_as(trainer, attack)
-        self.worker = worker
-        self._home = home
-        self._ledger = ledger
+        self.trainer = member.trainer
+        self._checking = checking_as(member.trainer, member.attack)
+        self.worker = member.worker
+        self.shelf = Shelf(plan.home.shelf_folder)
+        self._home = plan.home
+        self._retention = plan.retention
+        self._genesis = member.genesis
+        self._ledger = member.ledger
         self._monitor = monitor
         self._on_round = on_round
         self._saved_round, self._saved_at = 0, time.monotonic()
@@ -54,29 +51,48 @@ class Replica:
         # How fast it last sampled.
         self.seconds_per_slot = 0.0
 
-    async def restore(self, swarm: bytes, last_agreed: int) -> None:
+    async def restore(self, last_agreed: int) -> None:
         for round_number, stored in self._ledger.evaluations().items():
             self._monitor.held_out[round_number] = Evaluation.model_validate_json(stored)
-        self._saved_round = await self.worker.run(self._load, swarm, last_agreed)
+        rounds = range(max(0, self._ledger.first_round() - 1), last_agreed + 1)
+        self._monitor.first_round = self._ledger.first_round()
+        self._saved_round = await self.worker.run(
+            resuming.resume, self.trainer, self._home, self._genesis, rounds, self._ledger.landmarks()
+        )
         for stored in self._ledger.summaries():
             summary = RoundSummary.model_validate_json(stored)
             self._monitor.count(summary)
             if summary.round <= self._saved_round:
-                self.trainer.evidence.append(summary.evidence)
+                resuming.recall_evidence(self.trainer, summary)
         self._reach(self._saved_round, await self.worker.run(self.trainer.learner.weights_digest))
+        # Any anchor may be one that this node has offered or vouched for in the open round.
+        adopted = {each.file for each in self._ledger.landmarks()}
+        offered = {path.name for path in self.shelf.folder.glob(f"{ANCHOR}*.gz")} - adopted
+        for name in (ORIGIN, *offered, *served_names(self._ledger, self.shelf, self._retention)):
+            await self.worker.run(self.shelf.serve, name)
 
-    def checker(self, chain: Chain) -> Checker:
-        return Checker(self._checking, self.worker, chain.deal(len(self.trainer.dataset.training)))
+    def checker(self, chain: Chain, anchors: AnchorCheck | None = None) -> Checker:
+        return Checker(self._checking, self.worker, chain.deal(len(self.trainer.dataset.training)), anchors)
+
+    def vouched_file(self, chain: Chain, commit: Commit) -> str | None:
+        """Of the weights at the start of the commit's round, if a joiner may start from them."""
+        if anchor := adopted_anchor(chain, commit):
+            return anchor_name(anchor)
+        if chain.refill or (name := snapshot_name(chain.height.round - 1)) not in self.shelf.blobs:
+            return None
+        vouched = (vouched_digests(chain, commit) or b"").startswith(self.weights_digest)
+        return name if vouched or self.trainer.manifest.heterogeneous else None
 
     async def apply(self, chain: Chain, commit: Commit, checker: Checker) -> None:
         """`chain` is as it stood before the commit. The update waits for the round's last pass."""
-        round_number = chain.height.round
-        if not self.trainer.manifest.heterogeneous:
+        round_number, manifest = chain.height.round, self.trainer.manifest
+        if not (manifest.heterogeneous or manifest.measures_drift):
             self._compare_weights(commit)
-        findings = chain.findings(commit.block)
+        findings, anchor = chain.findings(commit.block), adopted_anchor(chain, commit)
         outcomes = await checker.for_update(findings.outcomes, commit.contributions)
         bodies = {contribution.signer: contribution.body for contribution in commit.contributions}
-        self._passes.append(Pass(checker.deal, outcomes, bodies, findings.strikes))
+        anchor_file = self.shelf.folder / anchor_name(anchor) if anchor else None
+        self._passes.append(Pass(checker.deal, outcomes, bodies, findings.strikes, anchor_file))
         if not chain.ends_round(findings.outcomes):
             return
         self._monitor.doing(f"updating on round {round_number}")
@@ -86,8 +102,25 @@ class Replica:
         self._monitor.count(summary)
         self._reach(round_number, bytes.fromhex(summary.weights_digest))
         self._on_round(summary)
-        if time.monotonic() - self._saved_at >= CHECKPOINT_EVERY:
-            await self.save(chain.genesis.swarm)
+        if round_number % manifest.snapshot_every == 0:
+            await self._save_snapshot()
+        elif time.monotonic() - self._saved_at >= CHECKPOINT_EVERY:
+            await self.save()
+
+    async def take_weights(self, path: Path, vouched: bytes | None) -> None:
+        await self.worker.run(resuming.restore, self.trainer, path, self._genesis.swarm, vouched)
+
+    async def skip_to(self, round_number: int, name: str) -> None:
+        """With the weights that it holds now, which are to be served under that name."""
+        self._passes = []
+        self.trainer.evidence.clear()
+        self._reach(round_number, await self.worker.run(self.trainer.learner.weights_digest))
+        await (self.worker.run(self.shelf.serve, name) if name.startswith(ANCHOR) else self._save_snapshot())
+        self._saved_round = round_number
+
+    def tidy(self) -> None:
+        tidy(self._ledger, self.shelf, self._retention, self.round)
+        self._monitor.first_round = self._ledger.first_round()
 
     async def evaluate(self) -> None:
         if self.round not in self._monitor.held_out and self.trainer.dataset.held_out:
@@ -97,10 +130,17 @@ class Replica:
             self._monitor.held_out[self.round] = evaluation
             log.info("held-out reward after round %d: %.3f", self.round, evaluation.reward or 0)
 
-    async def save(self, swarm: bytes) -> None:
+    async def save(self) -> None:
         if self.round > self._saved_round:
-            await self.worker.run(self._save, swarm)
-            self._saved_round, self._saved_at = self.round, time.monotonic()
+            await self._save_to(self._home.checkpoint_file)
+
+    async def _save_snapshot(self) -> None:
+        await self._save_to(self.shelf.folder / snapshot_name(self.round))
+        await self.worker.run(self.shelf.serve, snapshot_name(self.round))
+
+    async def _save_to(self, path: Path) -> None:
+        await self.worker.run(resuming.save, self.trainer, path, self._genesis.swarm, self.round)
+        self._saved_round, self._saved_at = self.round, time.monotonic()
 
     def _reach(self, round_number: int, weights_digest: bytes) -> None:
         self.round, self.weights_digest = round_number, weights_digest
@@ -114,28 +154,7 @@ class Replica:
         if news := differing - self._diverged:
             log.warning(
                 "the weights of %s differ from this node's; equal weights need like hardware, "
-                "software and --threads",
+                "software and --threads, and other hardware needs a swarm with some slack",
                 ", ".join(map(short, sorted(news))),
             )
-        self._diverged |= differing
-
-    def _digests(self) -> bytes:
-        return self.trainer.learner.weights_digest() + self.trainer.learner.optimiser_digest()
-
-    def _save(self, swarm: bytes) -> None:
-        checkpoint = Checkpoint(swarm, self.round, self._digests(), self.trainer.learner.state())
-        save_checkpoint(self._home.checkpoint_file, checkpoint)
-
-    def _load(self, swarm: bytes, last_agreed: int) -> int:
-        path = self._home.checkpoint_file
-        if (checkpoint := load_checkpoint(path)) is None:
-            return 0
-        if checkpoint.swarm != swarm or checkpoint.round > last_agreed:
-            raise unusable(path, "does not belong to this ledger")
-        try:
-            self.trainer.learner.restore(checkpoint.tensors)
-        except (KeyError, RuntimeError):
-            raise unusable(path, "does not fit the model") from None
-        if self._digests() != checkpoint.digests:
-            raise unusable(path, "is damaged")
-        return checkpoint.round
+        self._diverged = differing | (self._diverged - reported.keys())

@@ -1,19 +1,22 @@
 """What this node answers when a peer calls."""
 
+import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
 
 from dgrpo.node.daemon.inbox import Inbox
-from dgrpo.node.store.ledger import Ledger
+from dgrpo.node.net.rpc import MAX_PULLED, MAX_PUSHED
+from dgrpo.node.store.ledger import Landmark, Ledger
+from dgrpo.node.store.shelf import Shelf
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.limits import request_bytes
 from dgrpo.node.swarm.messages import Height, Reason, Refused
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
-MAX_PUSHED = 64
-MAX_PULLED = 1024
 MAX_COMMITS = 32
+# A running node calls every second, and a restart takes longer than this.
+KEY_IN_USE_SECONDS = 3.0
 
 Part = TypeVar("Part", pb.Signed, pb.Commit)
 
@@ -29,10 +32,14 @@ def within(parts: Iterable[Part], byte_limit: int, count_limit: int) -> Iterator
 
 
 class SwarmService:
-    def __init__(self, inbox: Inbox, ledger: Ledger, saw_height: Callable[[PeerId, Height], None]) -> None:
+    def __init__(
+        self, inbox: Inbox, ledger: Ledger, shelf: Shelf, saw_height: Callable[[PeerId, Height], None]
+    ) -> None:
         self._inbox = inbox
         self._ledger = ledger
+        self._shelf = shelf
         self._saw_height = saw_height
+        self._instances: dict[PeerId, tuple[bytes, float]] = {}
 
     def hello(self, caller: PeerId, request: pb.HelloRequest) -> pb.HelloReply:
         chain = self._inbox.chain
@@ -48,14 +55,19 @@ class SwarmService:
 
     def pull(self, caller: PeerId, request: pb.PullRequest) -> pb.PullReply:
         chain = self._inbox.chain
-        # Whoever could join may read the ledger, since a node joins only once it has caught up.
-        chain.roster.admit(caller, request.credential.SerializeToString())
-        theirs = Height(request.round, request.pass_number)
-        chain.roster.require_not_evicted(caller, theirs.round)
+        theirs = self._reader_at(caller, request)
+        if self._is_second_instance(caller, request.instance):
+            return pb.PullReply(key_in_use=True)
         self._saw_height(caller, theirs)
-        reply = pb.PullReply(round=chain.height.round, pass_number=chain.height.pass_number)
+        landmark = self._offered()
+        reply = pb.PullReply(
+            round=chain.height.round,
+            pass_number=chain.height.pass_number,
+            first_round=self._ledger.first_round(),
+            offer_round=landmark.round if landmark else 0,
+        )
         limit = request_bytes(chain.genesis.manifest)
-        if theirs < chain.height:
+        if theirs < chain.height and theirs.round >= reply.first_round:
             reply.commits.extend(within(self._ledger.commits(theirs), limit, MAX_COMMITS))
         elif theirs == chain.height and caller in chain.members:
             have = set(request.have)
@@ -64,8 +76,49 @@ class SwarmService:
             reply.messages.extend(within(sorted(lacking, key=pb.Signed.ByteSize), limit, MAX_PULLED))
         return reply
 
+    def offer(self, caller: PeerId, request: pb.OfferRequest) -> pb.OfferReply:
+        theirs, landmark = self._reader_at(caller, request), self._offered()
+        if landmark is None:
+            return pb.OfferReply()
+        reply = self._ledger.offer(landmark.round, theirs)
+        if not self._inbox.chain.genesis.manifest.heterogeneous:
+            reply.snapshot.CopyFrom(self._shelf.blobs[landmark.file].to_wire())
+        return reply
+
+    def fetch(self, caller: PeerId, request: pb.FetchRequest) -> pb.FetchReply:
+        roster = self._inbox.chain.roster
+        roster.admit(caller, request.credential.SerializeToString())
+        roster.require_not_evicted(caller, self._inbox.chain.height.round)
+        genesis = roster.genesis
+        # There, a member's model is its own.
+        if genesis.manifest.heterogeneous and not (
+            genesis.origin and request.chunk in genesis.origin.weights.chunks
+        ):
+            return pb.FetchReply()
+        return pb.FetchReply(data=self._shelf.piece(request.chunk, request.offset))
+
     def knows(self, peer: PeerId) -> bool:
         return self._inbox.chain.roster.knows(peer)
 
     def count_refusal(self, caller: PeerId, reason: Reason) -> None:
         self._inbox.count(caller, reason)
+
+    def _reader_at(self, caller: PeerId, request: pb.PullRequest | pb.OfferRequest) -> Height:
+        """Whoever could join may read the ledger, since a node joins only once it has caught up."""
+        roster = self._inbox.chain.roster
+        roster.admit(caller, request.credential.SerializeToString())
+        roster.require_not_evicted(caller, request.round)
+        if request.round >= 2**63:
+            raise Refused(Reason.MALFORMED, "no ledger has such a round")
+        return Height(request.round, request.pass_number)
+
+    def _offered(self) -> Landmark | None:
+        return next((each for each in self._ledger.landmarks(most=2) if each.file in self._shelf.blobs), None)
+
+    def _is_second_instance(self, caller: PeerId, instance: bytes) -> bool:
+        recent = time.monotonic() - KEY_IN_USE_SECONDS
+        self._instances = {peer: seen for peer, seen in self._instances.items() if seen[1] > recent}
+        if self._instances.get(caller, (instance[:16],))[0] != instance[:16]:
+            return True
+        self._instances[caller] = (instance[:16], time.monotonic())
+        return False

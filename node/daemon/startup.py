@@ -4,11 +4,11 @@ import asyncio
 import itertools
 import json
 import logging
-from collections.abc import Sequence
 from contextlib import AsyncExitStack
 from dataclasses import dataclass
 
 from dgrpo.node.daemon.plan import DEFAULT_LISTEN, Plan
+from dgrpo.node.daemon.transfer import Transfer
 from dgrpo.node.daemon.worker import Worker, open_worker
 from dgrpo.node.errors import InputError
 from dgrpo.node.net.libp2p import Unreachable
@@ -16,10 +16,15 @@ from dgrpo.node.net.network import Network, open_network
 from dgrpo.node.net.rpc import Denied, open_client
 from dgrpo.node.round.assembly import attack_to_run, build_trainer, require_same_files
 from dgrpo.node.round.drills import Attack
+from dgrpo.node.round.resuming import starts_from_origin
 from dgrpo.node.round.trainer import Trainer
-from dgrpo.node.store.home import Remembered
+from dgrpo.node.store.home import Home, Remembered
 from dgrpo.node.store.ledger import Ledger, open_ledger
-from dgrpo.node.swarm.genesis import Genesis, decode_genesis, make_genesis
+from dgrpo.node.store.local import Precision
+from dgrpo.node.store.shelf import ORIGIN
+from dgrpo.node.store.weights_file import largest_file
+from dgrpo.node.swarm.blobs import PIECE_BYTES
+from dgrpo.node.swarm.genesis import Genesis, Origin, decode_genesis, make_genesis
 from dgrpo.node.swarm.identity import Key, short
 from dgrpo.node.swarm.invites import Invite
 from dgrpo.node.swarm.manifest import Manifest
@@ -57,7 +62,9 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
     listen = plan.listen or remembered.listen or DEFAULT_LISTEN
 
     async def connect(swarm: bytes) -> Network:
-        return await stack.enter_async_context(open_network(key, home.key_file, swarm, listen, known))
+        return await stack.enter_async_context(
+            open_network(key, home.key_file, swarm, listen, known, plan.reach)
+        )
 
     async def load(manifest: Manifest) -> Trainer:
         plan.require_fit(manifest)
@@ -79,6 +86,9 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
     if remembered.digests and remembered.digests != trainer.digests:
         raise InputError(f"{home.folder} trains another model than this one; give this one its own --home")
     attack = attack_to_run(trainer, plan.attack)
+    home.shelf_folder.mkdir(mode=0o700, exist_ok=True)
+    if genesis.origin and starts_from_origin(trainer, genesis) and not (home.shelf_folder / ORIGIN).exists():
+        await _fetch_origin(network, genesis.origin, trainer, home, credential)
 
     home.remember(
         data=plan.local.data,
@@ -88,7 +98,10 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
         defenses=plan.local.defenses,
         judge=plan.local.judge,
         digests=dict(trainer.digests),
-        listen=_with_chosen_port(listen, await network.host.addresses()),
+        precision=plan.local.precision or Precision.FLOAT32,
+        reach=plan.reach,
+        retention=plan.retention,
+        listen=network.host.listen,
         addresses=known,
         credential=credential.hex(),
     )
@@ -104,10 +117,27 @@ def _show_rules(manifest: Manifest) -> None:
     log.info("this swarm has %s", ", ".join(f"{key} = {json.dumps(rules[key]):.100}" for key in shown))
 
 
-def _with_chosen_port(listen: Sequence[str], bound: Sequence[str]) -> list[str]:
-    if len(listen) == 1 and listen[0].endswith("/tcp/0") and bound:
-        return [listen[0].removesuffix("0") + bound[0].rpartition("/")[2]]
-    return list(listen)
+async def _fetch_origin(
+    network: Network, origin: Origin, trainer: Trainer, home: Home, credential: bytes
+) -> None:
+    if origin.weights.size > largest_file(trainer.learner.weights()):
+        raise InputError("the weights that this swarm was forked from do not fit its model")
+    log.info(
+        "fetching the weights of round %d of swarm %.8s, where this one began",
+        origin.round,
+        origin.swarm.hex(),
+    )
+    transfer = Transfer(origin.weights, home.shelf_folder / ORIGIN, credential, lambda *_: None)
+    async with AsyncExitStack() as stack:
+        clients = {
+            peer: await stack.enter_async_context(open_client(network.tunnel, peer, 2 * PIECE_BYTES))
+            for peer in list(network.directory.known)
+        }
+        while not await transfer.run(clients):
+            log.warning(
+                "%s have come from %s; trying again", transfer.progress(), ", ".join(map(short, clients))
+            )
+            await asyncio.sleep(LONGEST_PAUSE)
 
 
 async def _fetch_genesis(network: Network, invite: Invite, credential: bytes) -> Genesis:

@@ -27,6 +27,11 @@ class PeerStatus(BaseModel):
     refused: dict[str, int]
     # The rounds in which it was caught cheating, while those count.
     strikes: list[int] = []
+    addresses: list[str] = []
+    # The gap between its logits and this node's, where the swarm has slack.
+    drift: float | None = None
+    # How long its calls have been held back for being over the rate limit.
+    delayed_seconds: float = 0.0
 
 
 class Status(BaseModel):
@@ -53,3 +58,16 @@ class Status(BaseModel):
     peers: list[PeerStatus]
     # The last round of each peer that was put out for cheating.
     evicted: dict[PeerId, int] = {}
+    # How many members may be away, liars included, before the swarm waits.
+    tolerated_absentees: int = 0
+    # The oldest round in the ledger. 0 if it is whole.
+    first_round: int = 0
+    # The largest of the peers'.
+    drift: float | None = None
+    # The last round that was anchored, and the size of the anchors of the rounds in the ledger.
+    anchor_round: int | None = None
+    anchor_bytes: int = 0
+    # Of gRPC, since the node started.
+    bytes_sent: int = 0
+    bytes_received: int = 0
+    messages_received: int = 0

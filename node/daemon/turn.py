@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from dgrpo.node.daemon.anchoring import Anchoring
 from dgrpo.node.daemon.ballot import Ballot
 from dgrpo.node.daemon.checker import Checker
 from dgrpo.node.daemon.inbox import Inbox
@@ -17,6 +18,7 @@ from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.messages import Kind, Signed
 from dgrpo.node.swarm.records import Report, Verdict, encode_contribution, encode_report
 from dgrpo.node.swarm.refill import MAX_RESTARTS
+from dgrpo.node.swarm.states import state_digest
 
 log = logging.getLogger(__name__)
 
@@ -30,6 +32,7 @@ class Turn:
     voice: Voice
     replica: Replica
     checker: Checker
+    anchoring: Anchoring
     monitor: Monitor
     attack: Attack | None
 
@@ -58,7 +61,7 @@ class Turn:
         completions = await self.replica.worker.run(contribute, self.replica.trainer, share, self.attack)
         if share:
             self.replica.seconds_per_slot = (time.monotonic() - started) / len(share)
-        self.voice.say(Kind.CONTRIBUTION, encode_contribution(completions))
+        self.voice.say(Kind.CONTRIBUTION, encode_contribution(completions, *await self.anchoring.claims()))
 
     async def _check_arrivals(self) -> dict[PeerId, Verdict]:
         pool, chain = self.inbox.pool, self.inbox.chain
@@ -87,10 +90,17 @@ class Turn:
         pool = self.inbox.pool
         if not self.voice.has_said(Kind.REPORT):
             optimiser_digest = await self.replica.worker.run(self.replica.trainer.learner.optimiser_digest)
-            told = reported_verdicts(self.attack, self.inbox.me, verdicts)
-            self.voice.say(
-                Kind.REPORT, encode_report(Report(told, self.replica.weights_digest, optimiser_digest))
+            checked = {sender: pool.firsts(Kind.CONTRIBUTION)[sender] for sender in verdicts}
+            offered = checked.get(pool.chain.anchor_source or "")
+            report = Report(
+                reported_verdicts(self.attack, self.inbox.me, verdicts),
+                self.replica.weights_digest,
+                optimiser_digest,
+                state_digest(pool.chain),
+                await self.anchoring.drift(checked.values()),
+                offered.digest if offered and await self.anchoring.accepts(offered) else b"",
             )
+            self.voice.say(Kind.REPORT, encode_report(report))
         self.monitor.waiting(lambda: self._awaiting("reports", pool.firsts(Kind.REPORT)))
         await self.inbox.changes.until(lambda: len(pool.firsts(Kind.REPORT)) >= pool.chain.quorum)
 

@@ -1,8 +1,6 @@
 """Measures what rounding does to honest margins, and what the slack that covers it leaves an attacker."""
 
-import copy
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import count
 
 import torch
@@ -49,11 +47,7 @@ class Calibration(BaseModel):
 def calibrate(trainer: Trainer, precision: str, device: torch.device, tokens: int) -> Calibration:
     """The trainer is the checker. The sampler is a copy of its model, in that precision on that device."""
     checker, sampling = trainer.model, trainer.manifest.sampling
-    network = copy.deepcopy(checker.network).to(device)
-    for parameter in network.parameters():
-        # Not the buffers: engines keep rotary frequencies in float32.
-        parameter.data = parameter.data.to(getattr(torch, precision))
-    sampler = replace(checker, network=network)
+    sampler = checker.rounded(getattr(torch, precision), device)
     claims = _honest_claims(trainer, sampler, tokens)
     sampled = sum(len(claim.completion) for claim in claims)
 

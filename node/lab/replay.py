@@ -2,28 +2,47 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from pydantic import BaseModel
 
 from dgrpo.node.errors import Halt, InputError
-from dgrpo.node.policy.learner import tensors_digest
+from dgrpo.node.policy.learner import state_digests
 from dgrpo.node.round.assembly import build_trainer, require_same_files
 from dgrpo.node.round.batching import Pass
 from dgrpo.node.round.checking import contradiction, examine
+from dgrpo.node.round.drift import distance
 from dgrpo.node.round.drills import Verifier
 from dgrpo.node.round.measures import RoundSummary
+from dgrpo.node.round.resuming import begin, starts_from_origin
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.round.updating import apply_round
-from dgrpo.node.store.checkpoint import load_checkpoint
+from dgrpo.node.store.checkpoint import load_checkpoint, unusable
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import Ledger, damaged
 from dgrpo.node.store.local import Local
+from dgrpo.node.store.shelf import ORIGIN, anchor_name, blob_of
+from dgrpo.node.store.weights_file import read_weights
+from dgrpo.node.swarm.blobs import Blob
 from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.swarm.messages import DIGEST_BYTES
+from dgrpo.node.swarm.offers import adopted_anchor
 from dgrpo.node.swarm.quorum import tolerated_liars
 from dgrpo.node.swarm.strikes import EQUIVOCATION
 
+# What a round's summary says that follows from the ledger alone, on any hardware.
+_RECORDED: Any = {
+    "round": True,
+    "passes": True,
+    "evidence": True,
+    "senders": {
+        "__all__": {"completions", "missing", "rejected", "unscored", "strikes", "reward_sum", "token_sum"}
+    },
+}
 _UNLIKE = (
     "either the record is false, or this machine's hardware, software or --threads are unlike the swarm's"
 )
@@ -55,17 +74,22 @@ class Audit(BaseModel):
 
 def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSummary], None]) -> Audit:
     """Raises Halt, naming the round, at the first thing that does not hold."""
-    genesis = ledger.genesis()
-    if genesis is None:
-        raise InputError(f"the node in {home.folder} has not entered a swarm, so there is nothing to replay")
+    genesis = _genesis(home, ledger)
+    if first := ledger.first_round():
+        raise InputError(
+            f"this ledger starts at round {first}; an audit needs a whole one, kept with --keep-rounds 0"
+        )
     # These first, since a running node writes them after its ledger.
-    saved, recorded = _saved_digests(home), _recorded_digests(ledger)
+    saved, recorded = _saved_digests(home, genesis), {each.round: each for each in _summaries(ledger)}
     end = ledger.chain(genesis)
     if max([*recorded, *saved], default=0) >= max(1, end.height.round):
         raise damaged(end.height.round, "its commit is missing")
 
     trainer = build_trainer(genesis.manifest, local)
     require_same_files(trainer, genesis.digests)
+    if genesis.origin and starts_from_origin(trainer, genesis):
+        _named_file(home, ORIGIN, genesis.origin.weights, 0)
+    begin(trainer, home, genesis)
     audit = Audit(
         swarm_id=genesis.swarm.hex(),
         round=0,
@@ -79,20 +103,51 @@ def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSu
             break
         if chain.height.round == 0:
             continue
-        if not genesis.manifest.heterogeneous:
-            _require_vouched(chain, commit, audit)
-        passes.append(_checked_pass(trainer, chain, commit, audit))
+        _require_vouched(chain, commit, audit)
+        passes.append(_checked_pass(trainer, home, chain, commit, audit))
         if not following.refill:
             summary, passes = apply_round(trainer, chain.height.round, passes), []
             audit.round, audit.weights_digest = summary.round, summary.weights_digest
-            _require_same(audit, recorded, "the node recorded")
-            _require_same(audit, saved, "its checkpoint holds")
+            _require_recorded(audit, summary, recorded.get(audit.round, summary))
+            if digests := saved.get(audit.round):
+                _require_same(audit, digests[:DIGEST_BYTES].hex(), "its checkpoint holds")
+                if digests[DIGEST_BYTES:] != trainer.learner.optimiser_digest():
+                    raise Halt(f"after round {audit.round} its checkpoint holds another optimiser; {_UNLIKE}")
             on_round(summary)
     return audit
 
 
-def _recorded_digests(ledger: Ledger) -> dict[int, str]:
-    return {each.round: each.weights_digest for each in _summaries(ledger)}
+def stored_pass(trainer: Trainer, home: Home, chain: Chain, commit: Commit) -> Pass:
+    """As a member applies it: by the agreed outcomes, or in a heterogeneous swarm by its own verdicts."""
+    dealt, findings = chain.deal(len(trainer.dataset.training)), chain.findings(commit.block)
+    bodies = {contribution.signer: contribution.body for contribution in commit.contributions}
+    outcomes = findings.outcomes
+    if trainer.manifest.heterogeneous:
+        outcomes = {sender: examine(trainer, dealt[sender], body)[0] for sender, body in bodies.items()}
+    anchor = adopted_anchor(chain, commit)
+    path = _named_file(home, anchor_name(anchor), anchor, chain.height.round) if anchor else None
+    return Pass(dealt, outcomes, bodies, findings.strikes, path)
+
+
+def _named_file(home: Home, name: str, blob: Blob, round_number: int) -> Path:
+    path = home.shelf_folder / name
+    if not path.exists():
+        raise InputError(
+            f"round {round_number} starts from {path}, which is gone; --keep-rounds 0 keeps all anchors"
+        )
+    if blob_of(path) != blob:
+        raise Halt(f"{path} is not the file that round {round_number} names")
+    return path
+
+
+def _genesis(home: Home, ledger: Ledger) -> Genesis:
+    try:
+        genesis = ledger.genesis()
+    except InputError as error:
+        raise damaged(0, error) from None
+    if genesis is None:
+        raise InputError(f"the node in {home.folder} has not entered a swarm, so there is nothing to replay")
+    return genesis
 
 
 def _summaries(ledger: Ledger) -> Iterator[RoundSummary]:
@@ -103,48 +158,63 @@ def _summaries(ledger: Ledger) -> Iterator[RoundSummary]:
             raise damaged(round_number, "its summary is unreadable") from None
 
 
-def _saved_digests(home: Home) -> dict[int, str]:
+def _saved_digests(home: Home, genesis: Genesis) -> dict[int, bytes]:
     """Of the tensors themselves, whatever the file says about them."""
     if (checkpoint := load_checkpoint(home.checkpoint_file)) is None:
         return {}
-    weights = [each for each in checkpoint.tensors.items() if each[0].startswith("weights/")]
-    return {checkpoint.round: tensors_digest(weights).hex()}
+    if checkpoint.swarm != genesis.swarm or checkpoint.round < 1:
+        raise unusable(home.checkpoint_file, "does not belong to this ledger")
+    return {checkpoint.round: state_digests(checkpoint.tensors)}
 
 
-def _require_same(audit: Audit, digests: dict[int, str], source: str) -> None:
-    if (digest := digests.get(audit.round, audit.weights_digest)) != audit.weights_digest:
+def _require_same(audit: Audit, digest: str, source: str) -> None:
+    if digest != audit.weights_digest:
         raise Halt(
             f"after round {audit.round} the replay has the weights {audit.weights_digest:.12}, "
             f"but {source} {digest:.12}; {_UNLIKE}"
         )
 
 
+def _require_recorded(audit: Audit, replayed: RoundSummary, recorded: RoundSummary) -> None:
+    _require_same(audit, recorded.weights_digest, "the node recorded")
+    if replayed.model_dump(include=_RECORDED) != recorded.model_dump(include=_RECORDED):
+        raise damaged(audit.round, "its summary is not what its commits lead to")
+
+
 def _require_vouched(chain: Chain, commit: Commit, audit: Audit) -> None:
+    manifest = chain.genesis.manifest
     signed = [report.weights_digest.hex() for report in commit.block.reported.values()]
-    if signed.count(audit.weights_digest) <= tolerated_liars(len(chain.members)):
+    # There, only the node's own reports can have its weights.
+    unlike = manifest.heterogeneous or manifest.measures_drift
+    if signed.count(audit.weights_digest) > (0 if unlike else tolerated_liars(len(chain.members))):
+        audit.vouched_round = audit.round
+    elif not unlike:
         _require_same(
-            audit,
-            {audit.round: max(set(signed) - {audit.weights_digest}, key=signed.count)},
-            "members signed for",
+            audit, max(set(signed) - {audit.weights_digest}, key=signed.count), "members signed for"
         )
-    audit.vouched_round = audit.round
 
 
-def _checked_pass(trainer: Trainer, chain: Chain, commit: Commit, audit: Audit) -> Pass:
-    dealt, findings = chain.deal(len(trainer.dataset.training)), chain.findings(commit.block)
-    bodies = {contribution.signer: contribution.body for contribution in commit.contributions}
-    heterogeneous = trainer.manifest.heterogeneous
+def _checked_pass(trainer: Trainer, home: Home, chain: Chain, commit: Commit, audit: Audit) -> Pass:
+    agreed, findings = stored_pass(trainer, home, chain, commit), chain.findings(commit.block)
+    if agreed.anchor:
+        found_far = distance(trainer, read_weights(agreed.anchor, trainer.learner.weights()))
+        if objection := found_far.objection(trainer.manifest, beyond_doubt=True):
+            raise Halt(f"round {chain.height.round} adopts an anchor, but {objection}; {_UNLIKE}")
     # Where members voted on a judge's opinions, the ledger has the result.
-    facts = {
-        name: each for name, each in trainer.defenses.items() if heterogeneous or isinstance(each, Verifier)
-    }
-    checking = replace(trainer, defenses=facts)
-    found = {sender: examine(checking, dealt[sender], body) for sender, body in bodies.items()}
-    for sender, outcome in {}.items() if heterogeneous else findings.outcomes.items():
-        if false := contradiction(trainer, outcome, found[sender][0]):
+    facts = replace(
+        trainer,
+        defenses={name: each for name, each in trainer.defenses.items() if isinstance(each, Verifier)},
+    )
+    found = {sender: examine(facts, agreed.deal[sender], body) for sender, body in agreed.bodies.items()}
+    for sender, outcome in {}.items() if trainer.manifest.heterogeneous else findings.outcomes.items():
+        own, cause = found[sender]
+        if own.refusal and trainer.manifest.slack:
+            # A token that was just within the slack for the members may be just over it here.
+            own, cause = examine(facts, agreed.deal[sender], agreed.bodies[sender], defend=False)
+        if false := contradiction(facts, outcome, own):
             raise Halt(
                 f"round {chain.height.round} accepts the contribution of {short(sender)}, "
-                f"but {found[sender][1] or false}; {_UNLIKE}"
+                f"but {cause or false}; {_UNLIKE}"
             )
     for sender, strike in sorted(findings.strikes.items()):
         evidence = (
@@ -160,7 +230,4 @@ def _checked_pass(trainer: Trainer, chain: Chain, commit: Commit, audit: Audit) 
                 evidence=evidence or "its contribution passes every check here",
             )
         )
-    outcomes = (
-        {sender: verdict for sender, (verdict, _) in found.items()} if heterogeneous else findings.outcomes
-    )
-    return Pass(dealt, outcomes, bodies, findings.strikes)
+    return agreed

@@ -2,10 +2,12 @@
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 
+from dgrpo.node.net.addresses import best_first
 from dgrpo.node.net.libp2p import Host, RecordRule, Unreachable
+from dgrpo.node.store.local import Reach
 from dgrpo.node.swarm.identity import Key, PeerId
 from dgrpo.node.swarm.invites import ADDRESS, MAX_ADDRESSES
 from dgrpo.node.swarm.messages import Height, Kind, Refused, parsed, sign, verified
@@ -22,8 +24,10 @@ def record_key(swarm: bytes, peer: PeerId) -> bytes:
     return swarm + peer.encode()
 
 
-def make_record(key: Key, swarm: bytes, addresses: Sequence[str], expires: float) -> bytes:
-    body = pb.Addresses(addresses=addresses[:MAX_ADDRESSES], expires=expires).SerializeToString()
+def make_record(
+    key: Key, swarm: bytes, addresses: Sequence[str], expires: float, relay: bool = False
+) -> bytes:
+    body = pb.Addresses(addresses=addresses[:MAX_ADDRESSES], expires=expires, relay=relay).SerializeToString()
     return sign(key, swarm, Height(0), Kind.ADDRESSES, body).to_wire().SerializeToString()
 
 
@@ -48,12 +52,33 @@ def record_rule(swarm: bytes) -> RecordRule:
 
 
 class Directory:
-    def __init__(self, host: Host, key: Key, swarm: bytes, known: Mapping[PeerId, Sequence[str]]) -> None:
+    def __init__(
+        self, host: Host, key: Key, swarm: bytes, known: Mapping[PeerId, Sequence[str]], reach: Reach
+    ) -> None:
         self._host = host
         self._key = key
         self._swarm = swarm
         self.known = {peer: list(addresses) for peer, addresses in known.items()}
+        # The peers that offer to relay.
+        self.relays: set[PeerId] = set()
+        # This node's own, as last published.
+        self.addresses: list[str] = []
+        self._reach = reach
+        self._relayed: list[str] = []
         self._met_someone = asyncio.Event()
+
+    def reachable_at(self, relayed: list[str]) -> None:
+        if relayed != self._relayed:
+            self._relayed = relayed
+            self._met_someone.set()
+
+    async def refresh_addresses(self) -> None:
+        found = best_first([*self._relayed, *await self._host.addresses()])
+        self.addresses = list(dict.fromkeys([*self._reach.announce, *found]))
+
+    def keep_only(self, peers: Collection[PeerId]) -> None:
+        self.known = {peer: addresses for peer, addresses in self.known.items() if peer in peers}
+        self.relays &= self.known.keys()
 
     async def connect(self, peer: PeerId) -> None:
         """At the addresses known for the peer, or else at those that the DHT has now."""
@@ -71,18 +96,21 @@ class Directory:
 
     async def look_up(self, peer: PeerId) -> None:
         if value := await self._host.get(record_key(self._swarm, peer)):
-            self.known[peer] = list(parsed(pb.Addresses, parsed(pb.Signed, value).body).addresses)
+            record = parsed(pb.Addresses, parsed(pb.Signed, value).body)
+            self.known[peer] = list(record.addresses)
+            (self.relays.add if record.relay else self.relays.discard)(peer)
 
     async def keep_published(self) -> None:
         while True:
             self._met_someone.clear()
             expires = time.time() + RECORD_LIFE
-            record = make_record(self._key, self._swarm, await self._host.addresses(), expires)
+            await self.refresh_addresses()
+            record = make_record(self._key, self._swarm, self.addresses, expires, self._reach.offer_relay)
             await self._host.put(record_key(self._swarm, self._key.peer_id), record, expires)
             with suppress(TimeoutError):
                 async with asyncio.timeout(REPUBLISH_EVERY):
                     await self._met_someone.wait()
 
     async def _dial(self, peer: PeerId) -> None:
-        await self._host.dial(peer, self.known[peer])
+        await self._host.dial(peer, self.known.get(peer, ()))
         self._met_someone.set()

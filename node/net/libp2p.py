@@ -3,32 +3,55 @@
 import asyncio
 import logging
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractContextManager, asynccontextmanager, suppress
-from functools import partial
+from contextlib import AbstractContextManager, asynccontextmanager, closing, suppress
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+import base58
+from hivemind.dht import node as dht_node
+from hivemind.dht import protocol as dht_protocol
 from hivemind.dht.node import DHTNode
 from hivemind.dht.routing import DHTID
+from hivemind.dht.storage import DHTLocalStorage
 from hivemind.dht.validation import DHTRecord, RecordValidatorBase
-from hivemind.p2p import P2P, P2PDaemonError, PeerID
+from hivemind.p2p import P2P, P2PContext, P2PDaemonError, PeerID
 from hivemind.p2p.p2p_daemon_bindings.utils import ControlFailure
+from hivemind.proto import dht_pb2
 from hivemind.utils.multiaddr import Multiaddr
+from hivemind.utils.multiaddr.codecs import cid
 from hivemind.utils.serializer import MSGPackSerializer
 
 from dgrpo.node.errors import Halt, InputError, first_line
+from dgrpo.node.net.addresses import CIRCUIT, best_first, require_free, with_chosen_port
+from dgrpo.node.net.pacing import Allowance
+from dgrpo.node.store.local import Reach
 from dgrpo.node.swarm.identity import PeerId
 
 # Importing hivemind renames this level.
 logging.addLevelName(logging.WARNING, "WARNING")
 # It logs as errors what p2pd says on an ordinary shutdown. `Host.watch` reports a real failure.
 logging.getLogger("hivemind").setLevel(logging.CRITICAL)
+# It would encode a relay's peer id as a CID, which p2pd refuses.
+cid.to_bytes = lambda _, peer: base58.b58decode(peer)
+
+log = logging.getLogger(__name__)
 
 DIAL_TIMEOUT = 15.0
 DHT_TIMEOUT = 10.0
 # p2pd competes for the processor with the torch of every node on the machine.
 STARTUP_TIMEOUT = 60.0
+WATCH_EVERY = 0.5
+MAX_RECORDS = 4096
+# Stored or looked up by one peer.
+RECORDS_PER_SECOND = 20
+
+# libp2p's circuit relay, version 2: a request for a place, and the last field of a reply that grants it.
+_RELAY_PROTOCOL = "/libp2p/circuit/relay/0.2.0/hop"
+_RESERVE, _GRANTED = bytes.fromhex("020800"), bytes.fromhex("2864")
+_MAX_RELAY_REPLY = 4096
+_FAILURES = (ControlFailure, OSError, EOFError)
 
 Stream = tuple[asyncio.StreamReader, asyncio.StreamWriter]
 # Given a value and its expiry: the key that it may be stored under, if any.
@@ -40,27 +63,54 @@ class Unreachable(Exception):
 
 
 class Host:
-    def __init__(self, p2p: P2P, dht: DHTNode) -> None:
-        self._p2p = p2p
-        self._dht = dht
+    """Outlives its p2pd. While that is being restarted, every peer is unreachable."""
+
+    _p2p: P2P
+    _dht: DHTNode
+
+    def __init__(self, key_file: Path, listen: Sequence[str], rule: RecordRule, reach: Reach) -> None:
+        self._key_file = key_file
+        self._rule = rule
+        self._reach = reach
+        self._handlers: dict[str, Callable[..., Awaitable[None]]] = {}
+        self._visible: list[str] = []
+        # With the port that the system chose.
+        self.listen = list(listen)
 
     async def addresses(self) -> list[str]:
-        visible = [
-            str(each).rpartition("/p2p/")[0] for each in await self._p2p.get_visible_maddrs(latest=True)
-        ]
-        return sorted(visible, key=lambda address: address.startswith(("/ip4/127.", "/ip6/::1/")))
+        """They change when a router maps a port, or the machine moves."""
+        with suppress(*_FAILURES):
+            async with asyncio.timeout(DHT_TIMEOUT):
+                visible = await self._p2p.get_visible_maddrs(latest=True)
+                self._visible = [str(each).rpartition("/p2p/")[0] for each in visible]
+        return [*self._reach.announce, *best_first([each for each in self._visible if CIRCUIT not in each])]
+
+    async def connected(self) -> set[PeerId]:
+        with suppress(*_FAILURES):
+            async with asyncio.timeout(DHT_TIMEOUT):
+                return {each.peer_id.to_base58() for each in await self._p2p.list_peers()}
+        return set()
 
     async def dial(self, peer: PeerId, addresses: Sequence[str]) -> None:
         """Connect, and meet the peer in the DHT. hivemind's own bootstrap gives up at the first failure."""
-        try:
+        await self._connect(peer, addresses)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(DHT_TIMEOUT):
+                # Without `validate`, which would compare the two machines' clocks.
+                await self._dht.protocol.call_ping(PeerID.from_base58(peer))
+
+    async def reserve(self, relay: PeerId, addresses: Sequence[str]) -> None:
+        """Ask a relay to pass on calls. p2pd's own client waits minutes for a choice of four relays."""
+        await self._connect(relay, addresses)
+        reader, writer = await self.open_stream(relay, _RELAY_PROTOCOL)
+        reply = b""
+        with closing(writer), suppress(*_FAILURES):
             async with asyncio.timeout(DIAL_TIMEOUT):
-                await self._p2p._client.connect(
-                    PeerID.from_base58(peer), [Multiaddr(each) for each in addresses]
-                )
-        except (ControlFailure, OSError, ValueError, LookupError):
-            raise Unreachable(f"no answer at {', '.join(addresses)}") from None
-        # Without `validate`, which would compare the two machines' clocks.
-        await self._dht.protocol.call_ping(PeerID.from_base58(peer))
+                writer.write(_RESERVE)
+                while len(reply) < _MAX_RELAY_REPLY and (part := await reader.read(_MAX_RELAY_REPLY)):
+                    reply += part
+        if not reply.endswith(_GRANTED):
+            raise Unreachable("it has no place for this node")
 
     async def open_stream(self, peer: PeerId, protocol: str) -> Stream:
         try:
@@ -68,7 +118,7 @@ class Host:
                 _, reader, writer = await self._p2p.call_binary_stream_handler(
                     PeerID.from_base58(peer), protocol
                 )
-        except (ControlFailure, OSError, EOFError):
+        except _FAILURES:
             raise Unreachable("it does not answer") from None
         return reader, writer
 
@@ -78,6 +128,7 @@ class Host:
         async def accept(info: Any, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             await handler(info.peer_id.to_base58(), (reader, writer))
 
+        self._handlers[protocol] = accept
         await self._p2p.add_binary_stream_handler(protocol, accept)
 
     async def put(self, key: bytes, value: bytes, expires: float) -> None:
@@ -94,39 +145,105 @@ class Host:
         return found.value if found and isinstance(found.value, bytes) else None
 
     async def watch(self) -> None:
-        """Raises when p2pd dies, which `P2P.is_alive` does not notice."""
-        code = await self._p2p._child.wait()
-        raise Halt(f"the libp2p daemon (p2pd) ended with status {code}; start the node again")
+        """Starts p2pd again when it dies, which `P2P.is_alive` does not notice, or stops answering."""
+        while True:
+            await asyncio.sleep(WATCH_EVERY)
+            if self._p2p._child.returncode is None and not self._p2p._client.control._read_task.done():
+                continue
+            log.warning("the libp2p daemon (p2pd) has failed; starting it again")
+            await self.stop()
+            try:
+                await self.start()
+            except InputError as error:
+                raise Halt(f"the libp2p daemon (p2pd) will not start again: {error}") from None
+
+    async def start(self) -> None:
+        require_free(self.listen)
+        try:
+            with _out_of_reach_of_ctrl_c():
+                self._p2p = await P2P.create(
+                    host_maddrs=[str(Multiaddr(address)) for address in self.listen],
+                    identity_path=str(self._key_file),
+                    # That check rejects Ed25519 keys, and starts a second daemon that maps ports.
+                    check_if_identity_free=False,
+                    # These would contact hosts that the user did not name.
+                    auto_nat=False,
+                    use_ipfs=False,
+                    nat_port_map=self._reach.port_map,
+                    # p2pd relays only if it believes that it can be dialled.
+                    force_reachability="public" if self._reach.offer_relay else None,
+                    # Peers are found through hivemind's DHT, so libp2p's own serves nobody.
+                    dht_mode="client",
+                    startup_timeout=STARTUP_TIMEOUT,
+                )
+        except (P2PDaemonError, ValueError, LookupError) as error:
+            raise InputError(f"cannot listen on {', '.join(self.listen)}: {first_line(error)}") from None
+        self._p2p._client.control._pending_calls = _UnfinishedCalls()
+        with patch.object(dht_node, "DHTProtocol", DHTProtocol):
+            # Refreshing the cache would leave a task behind at each restart.
+            self._dht = await DHTNode.create(
+                p2p=self._p2p, record_validator=_Validator(self._rule), cache_refresh_before_expiry=0
+            )
+        for protocol, accept in self._handlers.items():
+            await self._p2p.add_binary_stream_handler(protocol, accept)
+        await self.addresses()
+        self.listen = with_chosen_port(self.listen, self._visible)
+
+    async def stop(self) -> None:
+        await self._p2p.shutdown()
+
+    async def _connect(self, peer: PeerId, addresses: Sequence[str]) -> None:
+        try:
+            async with asyncio.timeout(DIAL_TIMEOUT):
+                await self._p2p._client.connect(
+                    PeerID.from_base58(peer), [Multiaddr(each) for each in addresses]
+                )
+        except (*_FAILURES, ValueError, LookupError):
+            raise Unreachable(f"no answer at {', '.join(addresses)}") from None
 
 
 @asynccontextmanager
-async def open_host(key_file: Path, listen: Sequence[str], rule: RecordRule) -> AsyncIterator[Host]:
+async def open_host(
+    key_file: Path, listen: Sequence[str], rule: RecordRule, reach: Reach
+) -> AsyncIterator[Host]:
+    host = Host(key_file, listen, rule, reach)
+    await host.start()
     try:
-        with _out_of_reach_of_ctrl_c():
-            p2p = await P2P.create(
-                host_maddrs=[str(Multiaddr(address)) for address in listen],
-                identity_path=str(key_file),
-                # That check rejects Ed25519 keys, and starts a second daemon that maps ports.
-                check_if_identity_free=False,
-                # These would contact hosts that the user did not name.
-                auto_nat=False,
-                nat_port_map=False,
-                use_ipfs=False,
-                use_relay=False,
-                # Peers are found through hivemind's DHT, so libp2p's own serves nobody.
-                dht_mode="client",
-                startup_timeout=STARTUP_TIMEOUT,
-            )
-    except (P2PDaemonError, ValueError, LookupError) as error:
-        raise InputError(f"cannot listen on {', '.join(listen)}: {first_line(error)}") from None
-    try:
-        p2p._client.control._pending_calls = _UnfinishedCalls()
-        dht = await DHTNode.create(p2p=p2p, record_validator=_Validator(rule))
-        # An empty dictionary never meets the validator, and with a far expiry it would hide the real record.
-        dht.protocol._validate_dictionary = lambda *_: False
-        yield Host(p2p, dht)
+        yield host
     finally:
-        await p2p.shutdown()
+        await host.stop()
+
+
+class DHTProtocol(dht_protocol.DHTProtocol):  # type: ignore[misc]
+    """hivemind's, with limits. Its name is part of the wire protocol."""
+
+    @classmethod
+    async def create(cls, *arguments: Any) -> "DHTProtocol":
+        self: DHTProtocol = await super().create(*arguments)
+        self.storage, self.cache = DHTLocalStorage(MAX_RECORDS), DHTLocalStorage(MAX_RECORDS)
+        return self
+
+    def __init__(self, **flags: bool) -> None:
+        super().__init__(**flags)
+        self._allowance_of = lru_cache(MAX_RECORDS)(lambda _: Allowance(RECORDS_PER_SECOND))
+
+    async def rpc_store(self, request: dht_pb2.StoreRequest, context: P2PContext) -> dht_pb2.StoreResponse:
+        self._admit(context, len(request.keys))
+        return await super().rpc_store(request, context)
+
+    async def rpc_find(self, request: dht_pb2.FindRequest, context: P2PContext) -> dht_pb2.FindResponse:
+        self._admit(context, len(request.keys))
+        return await super().rpc_find(request, context)
+
+    def _admit(self, context: P2PContext, keys: int) -> None:
+        allowance = self._allowance_of(context.remote_id)
+        if allowance.debt or keys > RECORDS_PER_SECOND:
+            raise Unreachable("too many records")
+        allowance.spend(max(1, keys))
+
+    def _validate_dictionary(self, *_: object) -> bool:
+        """An empty one never meets the validator, and with a far expiry it would hide the real record."""
+        return False
 
 
 def _out_of_reach_of_ctrl_c() -> AbstractContextManager[object]:

@@ -7,7 +7,9 @@ from pathlib import Path
 
 from dgrpo.node.net.directory import Directory, record_rule
 from dgrpo.node.net.libp2p import Host, open_host
+from dgrpo.node.net.relays import Relays
 from dgrpo.node.net.tunnel import Tunnel, open_tunnel
+from dgrpo.node.store.local import Reach
 from dgrpo.node.swarm.identity import Key, PeerId
 
 
@@ -16,13 +18,22 @@ class Network:
     host: Host
     directory: Directory
     tunnel: Tunnel
+    relays: Relays
 
 
 @asynccontextmanager
 async def open_network(
-    key: Key, key_file: Path, swarm: bytes, listen: Sequence[str], known: Mapping[PeerId, Sequence[str]]
+    key: Key,
+    key_file: Path,
+    swarm: bytes,
+    listen: Sequence[str],
+    known: Mapping[PeerId, Sequence[str]],
+    reach: Reach,
 ) -> AsyncIterator[Network]:
-    async with open_host(key_file, listen, record_rule(swarm)) as host:
-        directory = Directory(host, key, swarm, known)
+    async with open_host(key_file, listen, record_rule(swarm), reach) as host:
+        directory = Directory(host, key, swarm, known, reach)
+        relays = Relays(host, directory, key.peer_id, reach.relays)
+        await relays.renew()
+        await directory.refresh_addresses()
         async with open_tunnel(host, directory) as tunnel:
-            yield Network(host, directory, tunnel)
+            yield Network(host, directory, tunnel, relays)

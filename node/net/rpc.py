@@ -2,13 +2,14 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Protocol
 
 import grpc
 from google.protobuf.message import Message
 
 from dgrpo.node.net.libp2p import Unreachable
+from dgrpo.node.net.pacing import Allowance
 from dgrpo.node.net.tunnel import Tunnel
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.messages import Reason, Refused, Wire, parsed
@@ -18,6 +19,10 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Swarm"].full_name
 
 # Enough for a slow link to carry the largest reply.
 CALL_TIMEOUT = 60.0
+CALLS_PER_STREAM = 8
+# Messages in one call.
+MAX_PUSHED = 64
+MAX_PULLED = 1024
 _CHANNEL_OPTIONS = [
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 250),
@@ -38,13 +43,20 @@ class Service(Protocol):
 
     def pull(self, caller: PeerId, request: pb.PullRequest) -> pb.PullReply: ...
 
+    def offer(self, caller: PeerId, request: pb.OfferRequest) -> pb.OfferReply: ...
+
+    def fetch(self, caller: PeerId, request: pb.FetchRequest) -> pb.FetchReply: ...
+
     def knows(self, peer: PeerId) -> bool: ...
 
     def count_refusal(self, caller: PeerId, reason: Reason) -> None: ...
 
 
 class Client:
-    def __init__(self, channel: grpc.aio.Channel, why_unreachable: Callable[[], str | None]) -> None:
+    def __init__(
+        self, channel: grpc.aio.Channel, why_unreachable: Callable[[], str | None], allowance: Allowance
+    ) -> None:
+        self._allowance = allowance
         self._channel = channel
         self._why_unreachable = why_unreachable
 
@@ -55,7 +67,15 @@ class Client:
         return await self._call("Push", request, pb.PushReply)
 
     async def pull(self, request: pb.PullRequest) -> pb.PullReply:
-        return await self._call("Pull", request, pb.PullReply)
+        reply = await self._call("Pull", request, pb.PullReply)
+        self._allowance.spend(min(len(reply.messages), MAX_PULLED))
+        return reply
+
+    async def offer(self, request: pb.OfferRequest) -> pb.OfferReply:
+        return await self._call("Offer", request, pb.OfferReply)
+
+    async def fetch(self, request: pb.FetchRequest) -> pb.FetchReply:
+        return await self._call("Fetch", request, pb.FetchReply)
 
     async def _call(self, method: str, request: Message, reply_type: type[Wire]) -> Wire:
         call = self._channel.unary_unary(f"/{SERVICE}/{method}")
@@ -77,7 +97,7 @@ async def open_client(tunnel: Tunnel, peer: PeerId, reply_limit: int) -> AsyncIt
         tunnel.target_for(peer) as target,
         grpc.aio.insecure_channel(target, options=options) as channel,
     ):
-        yield Client(channel, lambda: tunnel.failures.get(peer))
+        yield Client(channel, lambda: tunnel.failures.get(peer), tunnel.allowance(peer, calling=False))
 
 
 @asynccontextmanager
@@ -85,13 +105,16 @@ async def serving(tunnel: Tunnel, service: Service, request_limit: int) -> Async
     def handler(answer: Callable[[PeerId, Wire], Message], request_type: type[Wire]) -> Any:
         async def handle(_: object, context: grpc.aio.ServicerContext) -> Any:
             caller = tunnel.caller(context.peer())
-            request = await context.read()
             if caller is None:
                 return await context.abort(grpc.StatusCode.UNAUTHENTICATED)
+            allowance = tunnel.allowance(caller, calling=True)
+            allowance.spend(1)
             try:
-                if not isinstance(request, bytes):
-                    raise Refused(Reason.OVERSIZED)
-                return answer(caller, parsed(request_type, request)).SerializeToString()
+                request = parsed(request_type, await _whole_request(context))
+                # Many calls can be under way before the tunnel stops reading.
+                await allowance.settled()
+                allowance.spend(min(len(getattr(request, "messages", ())), MAX_PUSHED))
+                return answer(caller, request).SerializeToString()
             except Refused as refusal:
                 service.count_refusal(caller, refusal.reason)
                 return await context.abort(grpc.StatusCode.PERMISSION_DENIED, str(refusal))
@@ -104,10 +127,15 @@ async def serving(tunnel: Tunnel, service: Service, request_limit: int) -> Async
         "Hello": handler(service.hello, pb.HelloRequest),
         "Push": handler(service.push, pb.PushRequest),
         "Pull": handler(service.pull, pb.PullRequest),
+        "Offer": handler(service.offer, pb.OfferRequest),
+        "Fetch": handler(service.fetch, pb.FetchRequest),
     }
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)],
-        options=[("grpc.max_receive_message_length", request_limit)],
+        options=[
+            ("grpc.max_receive_message_length", request_limit),
+            ("grpc.max_concurrent_streams", CALLS_PER_STREAM),
+        ],
     )
     server.add_insecure_port(tunnel.server_target)
     await server.start()
@@ -116,3 +144,11 @@ async def serving(tunnel: Tunnel, service: Service, request_limit: int) -> Async
         yield
     finally:
         await asyncio.shield(server.stop(grace=1))
+
+
+async def _whole_request(context: grpc.aio.ServicerContext) -> bytes:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(CALL_TIMEOUT):
+            if isinstance(request := await context.read(), bytes):
+                return request
+    raise Refused(Reason.OVERSIZED)

@@ -3,20 +3,23 @@
 import asyncio
 import itertools
 import socket
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from contextlib import asynccontextmanager, closing, suppress
+from functools import lru_cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
 from dgrpo.node.net.directory import Directory
 from dgrpo.node.net.libp2p import Host, Stream, Unreachable
+from dgrpo.node.net.pacing import BYTES_PER_UNIT, Allowance
 from dgrpo.node.swarm.identity import PeerId
 
 PROTOCOL = "/dgrpo/grpc/1"
 # Each stream costs descriptors, and an honest peer needs one.
 STREAMS_PER_PEER = 4
 STRANGER_STREAMS = 32
+ALLOWANCES = 1024
 _CHUNK = 2**16
 
 
@@ -31,6 +34,13 @@ class Tunnel:
         self.server_target = f"unix:{folder / 'server'}"
         # Why the last attempt to reach each peer failed.
         self.failures: dict[PeerId, str] = {}
+        self._is_known: Callable[[PeerId], bool] = lambda _: False
+        self._allowance_of = lru_cache(ALLOWANCES)(lambda *_: Allowance())
+        self.bytes_sent = self.bytes_received = 0
+
+    def allowance(self, peer: PeerId, *, calling: bool) -> Allowance:
+        """For its calls, or for its replies. Strangers share one, since they can make any number of keys."""
+        return self._allowance_of(peer if self._is_known(peer) or not calling else None, calling)
 
     def caller(self, grpc_peer: str) -> PeerId | None:
         """Who is behind a call, given its `context.peer()`."""
@@ -48,8 +58,9 @@ class Tunnel:
             # Each connection comes from a path of its own, which is how the server tells callers apart.
             path = self._folder / f"in-{next(self._numbers)}"
             self._callers[path.name] = peer
-            self._bridge(self._carry_in(path, stream))
+            self._bridge(self._carry_in(peer, path, stream))
 
+        self._is_known = is_known
         await self._host.accept_streams(PROTOCOL, accept)
 
     @asynccontextmanager
@@ -76,13 +87,14 @@ class Tunnel:
         self._bridges.add(task)
         task.add_done_callback(self._bridges.discard)
 
-    async def _carry_in(self, path: Path, remote: Stream) -> None:
+    async def _carry_in(self, peer: PeerId, path: Path, remote: Stream) -> None:
         try:
             with closing(remote[1]), socket.socket(socket.AF_UNIX) as inner, suppress(OSError):
                 inner.setblocking(False)
                 inner.bind(str(path))
                 await asyncio.get_running_loop().sock_connect(inner, self.server_target.removeprefix("unix:"))
-                await _splice(remote, await asyncio.open_unix_connection(sock=inner.dup()))
+                local = await asyncio.open_unix_connection(sock=inner.dup())
+                await self._splice(local, remote, lambda: self.allowance(peer, calling=True))
         finally:
             self._forget_caller(path)
 
@@ -98,7 +110,19 @@ class Tunnel:
                 self.failures[peer] = str(error)
                 return
             self.failures.pop(peer, None)
-            await _splice(local, remote)
+            await self._splice(local, remote, lambda: self.allowance(peer, calling=False))
+
+    async def _splice(self, local: Stream, remote: Stream, allowance: Callable[[], Allowance]) -> None:
+        async def sent(size: int) -> None:
+            self.bytes_sent += size
+            allowance().spend(size / BYTES_PER_UNIT)
+
+        async def received(size: int) -> None:
+            self.bytes_received += size
+            allowance().spend(size / BYTES_PER_UNIT)
+            await allowance().settled()
+
+        await asyncio.gather(_pump(local[0], remote[1], sent), _pump(remote[0], local[1], received))
 
     async def _open(self, peer: PeerId) -> Stream:
         try:
@@ -120,13 +144,12 @@ async def open_tunnel(host: Host, directory: Directory) -> AsyncIterator[Tunnel]
             await tunnel.close()
 
 
-async def _splice(one: Stream, other: Stream) -> None:
-    await asyncio.gather(_pump(one[0], other[1]), _pump(other[0], one[1]))
-
-
-async def _pump(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+async def _pump(
+    source: asyncio.StreamReader, sink: asyncio.StreamWriter, count: Callable[[int], Awaitable[None]]
+) -> None:
     # Closing the sink also ends the pump that runs the other way.
     with closing(sink), suppress(OSError):
         while chunk := await source.read(_CHUNK):
+            await count(len(chunk))
             sink.write(chunk)
             await sink.drain()

@@ -122,6 +122,17 @@ class Learner:
             for name, parameter in self._parameters.items():
                 parameter.data = own[name]
 
+    def fits(self, state: Mapping[str, Tensor]) -> bool:
+        """A digest covers only values and shapes, so a peer's names and types are checked apart."""
+        wanted = {}
+        for name, parameter in self._parameters.items():
+            wanted[f"weights/{name}"] = parameter.shape
+            if f"step/{name}" in state:
+                wanted[f"step/{name}"] = torch.Size()
+                wanted |= {f"{moment}/{name}": parameter.shape for moment in ("exp_avg", "exp_avg_sq")}
+        shapes = {key: each.shape for key, each in state.items()}
+        return shapes == wanted and all(each.dtype == torch.float32 for each in state.values())
+
     def restore(self, state: dict[str, Tensor]) -> None:
         self.model.prefills.clear()
         places = {name: place for place, name in enumerate(self._parameters)}
@@ -190,6 +201,14 @@ def without_foreign_losers(
         )
         kept.append(Group(group.prompt, completions, rewards))
     return kept
+
+
+def state_digests(state: Mapping[str, Tensor]) -> bytes:
+    """Of the weights, then of the optimiser."""
+    weights = {key: each for key, each in state.items() if key.startswith("weights/")}
+    return tensors_digest(weights.items()) + tensors_digest(
+        each for each in state.items() if each[0] not in weights
+    )
 
 
 def tensors_digest(tensors: Iterable[tuple[str, Tensor]]) -> bytes:

@@ -1,8 +1,9 @@
 """A causal language model and its tokenizer, as the sampler and the learner use them."""
 
+import copy
 import inspect
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -74,6 +75,16 @@ class Model:
         """Special tokens stay in the text, so that nothing trained on is hidden from the reward."""
         spoken = tokens[:-1] if tokens and tokens[-1] in self.stop_tokens else tokens
         return str(self.tokenizer.decode(list(spoken), clean_up_tokenization_spaces=False))
+
+    def rounded(self, dtype: torch.dtype, device: torch.device | None = None) -> "Model":
+        """A copy with its weights in that precision."""
+        # Not the buffers: engines keep rotary frequencies in float32.
+        copies = {
+            id(each): torch.nn.Parameter(each.detach().to(dtype, copy=True), requires_grad=False)
+            for each in self.network.parameters()
+        }
+        network: Any = copy.deepcopy(self.network, copies)
+        return replace(self, network=network.to(device or self._device))
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self._device)

@@ -11,7 +11,7 @@ from dgrpo.node.policy.loading import choose_device, load_model
 from dgrpo.node.policy.source import EMBEDDED, local_folder, model_digests, named_folder
 from dgrpo.node.round.drills import NO_DRILLS, Attack, DefenseContext, require_suitable
 from dgrpo.node.round.trainer import Trainer
-from dgrpo.node.store.local import Local, require_local_copies
+from dgrpo.node.store.local import Local, Precision, require_local_copies
 from dgrpo.node.swarm.genesis import DATA_DIGEST
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.tasks.dataset import load_dataset
@@ -21,6 +21,14 @@ from dgrpo.node.tasks.task import Task
 def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     """Call it on the thread that will compute, since the thread count is set for the caller."""
     require_local_copies(manifest, local)
+    half = (
+        getattr(torch, local.precision) if local.precision and local.precision != Precision.FLOAT32 else None
+    )
+    if half and manifest.checks_seeds and not manifest.slack:
+        raise InputError(
+            f"this swarm has slack = 0, so it would evict a member that samples in {local.precision}; "
+            "use --precision float32, or found one with the slack that `calibrate` recommends"
+        )
     task: Task = plugins.load("task", manifest.task.name)(manifest.task)
     dataset = load_dataset(
         task,
@@ -56,6 +64,7 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
         digests=model_digests(folder, model) | {DATA_DIGEST: dataset.digest},
         defenses={name: plugins.load("defense", name)(context) for name in defenses},
         attacks={name: plugins.load("attack", name)(manifest, task) for name in plugins.installed("attack")},
+        half=half,
     )
     _require_room_for_completions(trainer)
     return trainer

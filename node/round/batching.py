@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
+from pathlib import Path
 
 from dgrpo.node.policy.learner import Group
 from dgrpo.node.round.checking import readable_completions
@@ -22,6 +23,8 @@ class Pass:
     outcomes: Outcomes
     bodies: Mapping[PeerId, bytes]
     struck: Collection[PeerId] = ()
+    # The file of the anchor that it adopted.
+    anchor: Path | None = None
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from math import inf, isfinite
+from math import floor, inf, isfinite, log2
 
 import torch
 from torch import Tensor
@@ -12,13 +12,17 @@ from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.packing import Episode, completion_logits, pack
 from dgrpo.node.policy.prefills import PASS_TOKENS
 from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.anchors import LARGEST_GAP
 from dgrpo.node.swarm.deal import round_slots
+from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import PROBE_VALUES
 
 PROBE_ROWS = 8
 FRESH_PROMPTS = 16
 # The likeliest tokens at a position, among which a margin can arise.
 CONTENDERS = 8
+# An anchor that other members accepted is refused here only if it is this many times over a limit.
+DOUBTFUL_TIMES = 4
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,17 @@ class Distance:
     steps: float
     # The largest change in a contender's log-probability.
     logit_gap: float
+
+    def objection(self, manifest: Manifest, *, beyond_doubt: bool = False) -> str | None:
+        """Why drift cannot explain an anchor that is this far."""
+        room = DOUBTFUL_TIMES if beyond_doubt else 1
+        if self.steps > (limit := room * manifest.anchor_steps):
+            return (
+                f"it is {self.steps:.2g} learning rates from this node's weights, and the limit is {limit:g}"
+            )
+        if self.logit_gap > (limit := room * LARGEST_GAP * manifest.slack):
+            return f"it changes a logit by {self.logit_gap:.2g}, and the limit is {limit:g}"
+        return None
 
 
 @torch.no_grad()
@@ -68,6 +83,12 @@ def distance(trainer: Trainer, weights: Mapping[str, Tensor]) -> Distance:
         ]
     gap = float(torch.stack(gaps).max())
     return Distance(*(each if isfinite(each) else inf for each in (steps, gap)))
+
+
+def rounded_for_anchor(weights: Mapping[str, Tensor], manifest: Manifest) -> dict[str, Tensor]:
+    """To a power of two that is far below an anchor's limits. The bits below it then compress to nothing."""
+    grid = 2.0 ** floor(log2(manifest.grpo.lr * min(manifest.slack, manifest.anchor_steps) / 16))
+    return {name: (each.cpu() / grid).round() * grid for name, each in weights.items()}
 
 
 def _logprobs(trainer: Trainer, model: Model, episodes: Sequence[Episode]) -> Tensor:

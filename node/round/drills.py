@@ -14,6 +14,8 @@ from dgrpo.node.swarm.records import Completion, Verdict
 from dgrpo.node.tasks.task import Row
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from dgrpo.node.policy.model import Model, Tokens
     from dgrpo.node.round.trainer import Trainer
 
@@ -62,6 +64,13 @@ class Liar(Protocol):
     """An attack that reports other verdicts than it reached."""
 
     def report(self, me: PeerId, verdicts: Mapping[PeerId, Verdict]) -> Mapping[PeerId, Verdict]: ...
+
+
+@runtime_checkable
+class AnchorForger(Protocol):
+    """An attack that feigns drift, and offers other weights than its own when its turn to anchor comes."""
+
+    def forged_weights(self, trainer: "Trainer") -> Mapping[str, "Tensor"]: ...
 
 
 def reported_verdicts(

@@ -69,6 +69,8 @@ class RoundSummary(BaseModel):
     gradient_norm: float
     # More than one where shares were refilled.
     passes: int = 1
+    # The size of the anchor that the update started from, if any.
+    anchor_bytes: int = 0
     # What the round adds to each running test of the senders.
     evidence: dict[str, Evidence] = {}
 

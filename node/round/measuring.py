@@ -39,6 +39,7 @@ def summarise(
         loss=done.loss if math.isfinite(done.loss) else None,
         gradient_norm=done.gradient_norm,
         passes=len(passes),
+        anchor_bytes=passes[0].anchor.stat().st_size if passes[0].anchor else 0,
         evidence=trainer.evidence[-1],
     )
 

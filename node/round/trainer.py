@@ -7,6 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+import torch
+
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.sampler import Request, sample
@@ -34,12 +36,21 @@ class Trainer:
     defenses: Mapping[str, "Defense"] = field(default_factory=dict)
     # Every installed attack, to measure its success with. Running one is a member's own choice.
     attacks: Mapping[str, "Attack"] = field(default_factory=dict)
+    # The precision to sample in, if not float32.
+    half: torch.dtype | None = None
     rounds_without_signal: int = 0
     # For the last `length.window` rounds, by defense.
     evidence: deque[dict[str, Evidence]] = field(init=False)
 
     def __post_init__(self) -> None:
         self.evidence = deque(maxlen=self.manifest.length.window)
+
+    def forget_evidence_before(self, round_number: int, *, anchored: bool) -> None:
+        """Wherever a joiner may start, since it must reach the same verdicts without the earlier rounds."""
+        if not self.manifest.heterogeneous and (
+            anchored or (round_number - 1) % self.manifest.snapshot_every == 0
+        ):
+            self.evidence.clear()
 
     def row(self, number: int) -> Row:
         return self.dataset.training[number]
@@ -50,7 +61,9 @@ class Trainer:
 
     def sample(self, rows: Sequence[Row], seeds: Sequence[int]) -> list[Tokens]:
         requests = [Request(prompt, seed) for prompt, seed in zip(self.prompts(rows), seeds, strict=True)]
-        return sample(self.model, requests, self.manifest.sampling)
+        return sample(
+            self.model.rounded(self.half) if self.half else self.model, requests, self.manifest.sampling
+        )
 
     def complete(self, row_numbers: Sequence[int], seeds: Sequence[int]) -> list[Completion]:
         sampled = self.sample([self.row(number) for number in row_numbers], seeds)

@@ -8,6 +8,7 @@ from dgrpo.node.round.batching import Pass, accepted_entries, build_batch, filte
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.measuring import summarise
 from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.store.weights_file import read_weights
 
 log = logging.getLogger(__name__)
 
@@ -16,6 +17,9 @@ PATIENCE = 5
 
 
 def apply_round(trainer: Trainer, round_number: int, passes: Sequence[Pass]) -> RoundSummary:
+    if anchor := passes[0].anchor:
+        trainer.learner.restart_from(read_weights(anchor, trainer.learner.weights()))
+    trainer.forget_evidence_before(round_number, anchored=bool(anchor))
     entries = filtered(trainer, accepted_entries(trainer, passes))
     done = _update(trainer, build_batch(trainer, entries))
     return summarise(trainer, round_number, passes, entries, done)

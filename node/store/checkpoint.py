@@ -1,7 +1,10 @@
 """Weights and optimiser state after one round, so that a resumed node replays only the rounds since."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
@@ -43,17 +46,28 @@ def save_checkpoint(path: Path, checkpoint: Checkpoint) -> None:
 def load_checkpoint(path: Path) -> Checkpoint | None:
     if not path.exists():
         return None
+    with _opened(path) as (file, metadata):
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        swarm, digests = bytes.fromhex(metadata["swarm"]), bytes.fromhex(metadata["digests"])
+        return Checkpoint(swarm, int(metadata["round"]), digests, tensors)
+
+
+def checkpoint_round(path: Path) -> int:
+    with _opened(path) as (_, metadata):
+        return int(metadata["round"])
+
+
+def unusable(path: Path, cause: str) -> Halt:
+    return Halt(f"{path} {cause}")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
     try:
         with safe_open(path, "pt") as file:
             metadata = file.metadata() or {}
             if (version := metadata.get("dgrpo_checkpoint")) != VERSION:
-                raise InputError(f"{path} has format version {version}, and this dgrpo reads {VERSION}")
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        swarm, digests = bytes.fromhex(metadata["swarm"]), bytes.fromhex(metadata["digests"])
-        return Checkpoint(swarm, int(metadata["round"]), digests, tensors)
-    except (SafetensorError, KeyError, ValueError) as error:
+                raise InputError(f"{path} has format version {version!r:.20}, and this dgrpo reads {VERSION}")
+            yield file, metadata
+    except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
         raise unusable(path, f"is damaged ({error})") from None
-
-
-def unusable(path: Path, cause: str) -> Halt:
-    return Halt(f"{path} {cause}; move it away, and the node will train again from its ledger")

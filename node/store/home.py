@@ -11,7 +11,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.store.files import replacing
-from dgrpo.node.store.local import Local, LocalJudge
+from dgrpo.node.store.local import Local, LocalJudge, Precision, Reach, Retention
 from dgrpo.node.swarm.identity import KEY_BYTES, Key, PeerId
 
 # libp2p's protobuf for an Ed25519 private key: this, the seed, then the public key.
@@ -35,6 +35,9 @@ class Remembered(BaseModel):
     # With the port that the system chose, so that peers and old invites still find the node.
     listen: list[str] = []
     addresses: dict[PeerId, list[str]] = {}
+    precision: Precision = Precision.FLOAT32
+    reach: Reach = Reach()
+    retention: Retention = Retention()
     # Hex. It proves that this key holds an invite, and admits no other key.
     credential: str = ""
 
@@ -45,6 +48,7 @@ class Remembered(BaseModel):
             eval_data=self.eval_data,
             model=self.model,
             threads=given.threads or self.threads,
+            precision=given.precision or self.precision,
             defenses=self.defenses,
             judge=self.judge.model_copy(update=given.judge.model_dump(exclude_unset=True)),
         )
@@ -65,6 +69,15 @@ class Home:
     @property
     def checkpoint_file(self) -> Path:
         return self.folder / "checkpoint.safetensors"
+
+    @property
+    def shelf_folder(self) -> Path:
+        return self.folder / "weights"
+
+    @property
+    def leave_file(self) -> Path:
+        """Asks the running node to leave. It holds the body of the leave."""
+        return self.folder / "leave"
 
     @property
     def status_file(self) -> Path:

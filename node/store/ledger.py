@@ -4,13 +4,17 @@ import sqlite3
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.genesis import Genesis, decode_genesis
 from dgrpo.node.swarm.messages import Height, Refused, Signed, parsed
+from dgrpo.node.swarm.offers import Offer
+from dgrpo.node.swarm.states import decode_state, encode_state, require_vouched_state
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
 VERSION = 1
@@ -20,14 +24,26 @@ BEGIN;
 CREATE TABLE genesis (encoded BLOB NOT NULL);
 CREATE TABLE commits (
     round INTEGER NOT NULL, pass INTEGER NOT NULL, encoded BLOB NOT NULL, PRIMARY KEY (round, pass));
+-- The chain at the start of some rounds, and the file with the weights, if others may start from it.
+CREATE TABLE landmarks (round INTEGER PRIMARY KEY, state BLOB NOT NULL, file TEXT);
+-- Each Step that changed the roster. They outlive pruning, since they prove who may vouch today.
+CREATE TABLE handovers (
+    round INTEGER NOT NULL, pass INTEGER NOT NULL, encoded BLOB NOT NULL, PRIMARY KEY (round, pass));
 -- The messages of the height being agreed, so that a restarted node keeps its word and its lock.
 CREATE TABLE pending (id BLOB PRIMARY KEY, encoded BLOB NOT NULL);
 -- This node's own measurements, as JSON.
 CREATE TABLE summaries (round INTEGER PRIMARY KEY, json TEXT NOT NULL);
 CREATE TABLE evaluations (round INTEGER PRIMARY KEY, json TEXT NOT NULL);
+CREATE TABLE pruned (first_round INTEGER NOT NULL);
+INSERT INTO pruned VALUES (0);
 PRAGMA user_version = {VERSION};
 COMMIT;
 """
+
+
+class Landmark(NamedTuple):
+    round: int
+    file: str
 
 
 class Ledger:
@@ -36,26 +52,76 @@ class Ledger:
 
     def genesis(self) -> Genesis | None:
         row = self._database.execute("SELECT CAST(encoded AS BLOB) FROM genesis").fetchone()
-        return decode_genesis(row[0]) if row else None
+        return decode_genesis(row[0] or b"") if row else None
 
     def found(self, genesis: Genesis) -> None:
         with self._database:
             self._database.execute("INSERT INTO genesis VALUES (?)", (genesis.encoded,))
 
-    def append(self, height: Height, commit: Commit) -> None:
+    def append(self, chain: Chain, commit: Commit, following: Chain, file: str | None = None) -> None:
+        """`file` holds the weights that this commit vouches for, which makes its round a landmark."""
+        round_number, every = chain.height.round, chain.genesis.manifest.snapshot_every
         with self._database:
             encoded = commit.to_wire().SerializeToString()
-            self._database.execute("INSERT INTO commits VALUES (?, ?, ?)", (*height, encoded))
+            self._database.execute("INSERT INTO commits VALUES (?, ?, ?)", (*chain.height, encoded))
             self._database.execute("DELETE FROM pending")
+            if following.members != chain.members:
+                self._keep_handover(chain, commit)
+            # One without a file still saves reading the whole ledger on starting.
+            if file or (not chain.refill and round_number > 1 and (round_number - 1) % every == 0):
+                self._keep_landmark(chain, file)
+
+    def start_from(self, offer: Offer, file: str | None) -> None:
+        """Forgets the commits held so far, since those that follow them are skipped."""
+        with self._database:
+            for table in ("commits", "pending", "landmarks"):
+                self._database.execute(f"DELETE FROM {table}")
+            for chain, commit in offer.handovers:
+                self._keep_handover(chain, commit)
+            self._keep_landmark(offer.chain, file)
+            self._database.execute("UPDATE pruned SET first_round = ?", (offer.chain.height.round,))
+
+    def prune(self, before: int) -> None:
+        """As far as the last landmark that is not after that round."""
+        query = "SELECT max(round) FROM landmarks WHERE round <= ?"
+        (first,) = self._database.execute(query, (before,)).fetchone()
+        if first and first > self.first_round():
+            with self._database:
+                for table in ("commits", "landmarks", "summaries"):
+                    self._database.execute(f"DELETE FROM {table} WHERE round < ?", (first,))
+                self._database.execute("UPDATE pruned SET first_round = ?", (first,))
+
+    def first_round(self) -> int:
+        """The oldest whose commits are here. 0 if the ledger is whole."""
+        return int(self._database.execute("SELECT first_round FROM pruned").fetchone()[0])
+
+    def landmarks(self, most: int = -1) -> list[Landmark]:
+        """Those that have weights, the newest first. A negative `most` is no limit."""
+        query = "SELECT round, file FROM landmarks WHERE file NOT NULL ORDER BY round DESC LIMIT ?"
+        return list(map(Landmark._make, self._database.execute(query, (most,))))
+
+    def offer(self, round_number: int, since: Height) -> pb.OfferReply:
+        """Of a landmark, for a peer at that height."""
+        query = (
+            "SELECT encoded FROM handovers WHERE (round, pass) >= (?, ?) AND round < ? ORDER BY round, pass"
+        )
+        handovers = self._database.execute(query, (*since, round_number)).fetchall()
+        (state,) = self._database.execute(
+            "SELECT state FROM landmarks WHERE round = ?", (round_number,)
+        ).fetchone()
+        return pb.OfferReply(
+            handovers=[parsed(pb.Step, encoded) for (encoded,) in handovers],
+            start=pb.Step(state=state, commit=next(self.commits(Height(round_number)), None)),
+        )
 
     def commits(self, start: Height) -> Iterator[pb.Commit]:
         query = "SELECT encoded FROM commits WHERE (round, pass) >= (?, ?) ORDER BY round, pass"
         for (encoded,) in self._database.execute(query, start):
             yield parsed(pb.Commit, encoded)
 
-    def history(self, genesis: Genesis) -> Iterator[tuple[Chain, Commit, Chain]]:
-        """Each commit, checked again, with the chain before and after it."""
-        chain = Chain.founded(genesis)
+    def history(self, genesis: Genesis, since: int = 0) -> Iterator[tuple[Chain, Commit, Chain]]:
+        """Each commit from that round on, checked again, with the chain before and after it."""
+        chain = self._landmark_chain(genesis, since)
         # One query each, so that no read stays open while the caller writes.
         query = "SELECT round, pass, CAST(encoded AS BLOB) FROM commits WHERE (round, pass) >= (?, ?) "
         while True:
@@ -70,14 +136,18 @@ class Ledger:
                 if commit.to_wire().SerializeToString() != row[2]:
                     raise damaged(chain.height.round, "its commit has stray bytes")
                 following = chain.after(commit.block)
+                if chain.height.round:
+                    require_vouched_state(encode_state(chain), commit.block, chain.members)
             except (Refused, sqlite3.DatabaseError) as cause:
                 raise damaged(chain.height.round, cause) from None
-            yield chain, commit, following
+            if chain.height.round >= since:
+                yield chain, commit, following
             chain = following
 
     def chain(self, genesis: Genesis) -> Chain:
-        last = deque(self.history(genesis), maxlen=1)
-        return last[0][2] if last else Chain.founded(genesis)
+        (since,) = self._database.execute("SELECT coalesce(max(round), 0) FROM landmarks").fetchone()
+        last = deque(self.history(genesis, since), maxlen=1)
+        return last[0][2] if last else self._landmark_chain(genesis, since)
 
     def keep_pending(self, messages: Iterable[Signed]) -> None:
         rows = [(message.id, message.to_wire().SerializeToString()) for message in messages]
@@ -93,8 +163,12 @@ class Ledger:
             self._database.execute("INSERT OR REPLACE INTO summaries VALUES (?, ?)", (round_number, json))
 
     def summaries(self, after: int = 0) -> Iterator[str]:
-        query = "SELECT json FROM summaries WHERE round > ? ORDER BY round"
-        return (json for (json,) in self._database.execute(query, (after,)))
+        query = "SELECT round, CAST(json AS BLOB) FROM summaries WHERE round > ? ORDER BY round"
+        for round_number, json in self._database.execute(query, (after,)).fetchall():
+            try:
+                yield json.decode()
+            except (UnicodeDecodeError, AttributeError):
+                raise damaged(round_number, "its summary is unreadable") from None
 
     def record_evaluation(self, round_number: int, json: str) -> None:
         with self._database:
@@ -103,17 +177,38 @@ class Ledger:
     def evaluations(self) -> dict[int, str]:
         return dict(self._database.execute("SELECT round, json FROM evaluations ORDER BY round"))
 
+    def _keep_handover(self, chain: Chain, commit: Commit) -> None:
+        step = pb.Step(state=encode_state(chain), commit=replace(commit, contributions=()).to_wire())
+        self._database.execute(
+            "INSERT INTO handovers VALUES (?, ?, ?)", (*chain.height, step.SerializeToString())
+        )
+
+    def _keep_landmark(self, chain: Chain, file: str | None) -> None:
+        row = (chain.height.round, encode_state(chain), file)
+        self._database.execute("INSERT OR REPLACE INTO landmarks VALUES (?, ?, ?)", row)
+
+    def _landmark_chain(self, genesis: Genesis, latest: int) -> Chain:
+        query = (
+            "SELECT round, CAST(state AS BLOB) FROM landmarks WHERE round <= ? ORDER BY round DESC LIMIT 1"
+        )
+        row = self._database.execute(query, (max(latest, self.first_round()),)).fetchone()
+        try:
+            return decode_state(row[1], genesis) if row else Chain.founded(genesis)
+        except Refused as cause:
+            raise damaged(row[0], cause) from None
+
 
 def damaged(round_number: int, cause: object) -> Halt:
     return Halt(f"the ledger is damaged at round {round_number}: {cause}")
 
 
 @contextmanager
-def open_ledger(path: Path) -> Iterator[Ledger]:
+def open_ledger(path: Path, *, writable: bool = True) -> Iterator[Ledger]:
     try:
-        with closing(sqlite3.connect(path)) as database:
+        address = f"{path.absolute().as_uri()}?mode={'rwc' if writable else 'ro'}"
+        with closing(sqlite3.connect(address, uri=True)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version == 0:
+            if version == 0 and writable:
                 database.execute("PRAGMA journal_mode = WAL")
                 database.executescript(_SCHEMA)
             elif version != VERSION:
@@ -121,5 +216,5 @@ def open_ledger(path: Path) -> Iterator[Ledger]:
             # A vote that was sent must survive a power cut, or the node could sign another.
             database.execute("PRAGMA synchronous = FULL")
             yield Ledger(database)
-    except sqlite3.Error as error:
+    except (sqlite3.Error, UnicodeDecodeError) as error:
         raise Halt(f"cannot use the ledger {path}: {error}") from None

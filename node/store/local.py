@@ -1,9 +1,10 @@
 """Settings that belong to one machine, and so stay out of the swarm id."""
 
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from pathlib import Path
 
-from pydantic import BaseModel, ConfigDict, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
@@ -29,6 +30,33 @@ class LocalJudge(BaseModel):
     retries: NonNegativeInt = 2
 
 
+class Precision(StrEnum):
+    FLOAT32 = "float32"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+
+
+class Reach(BaseModel):
+    """How peers get to this node through a router."""
+
+    model_config = ConfigDict(frozen=True)
+
+    port_map: bool = False
+    announce: tuple[str, ...] = ()
+    # Each ends in /p2p/ and the relay's peer id.
+    relays: tuple[str, ...] = ()
+    offer_relay: bool = False
+
+
+class Retention(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+    # 0 keeps every round, and every anchor, for audits.
+    rounds: NonNegativeInt = 5000
+    # And as many anchors. One is being fetched while the next is made.
+    snapshots: int = Field(default=2, ge=2)
+
+
 @dataclass(frozen=True)
 class Local:
     data: Path | None = None
@@ -37,6 +65,8 @@ class Local:
     model: str | None = None
     device: str = "auto"
     threads: int | None = None
+    # Of the sampler. Checks and updates are always in float32.
+    precision: Precision | None = None
     # In a heterogeneous swarm, this member's own choice in place of the manifest's.
     defenses: tuple[str, ...] | None = None
     judge: LocalJudge = field(default_factory=LocalJudge)

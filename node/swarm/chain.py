@@ -1,10 +1,11 @@
 """The state that the ledger's blocks add up to, and the rules that a next block must meet."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from dgrpo.node.swarm import limits
+from dgrpo.node.swarm.anchors import NO_ANCHORS, Anchors, is_adopted
 from dgrpo.node.swarm.blocks import Block, Commit, decode_commit, encode_vote
 from dgrpo.node.swarm.deal import Deal, round_slots, shares_of, slot_owners
 from dgrpo.node.swarm.genesis import Genesis
@@ -14,7 +15,7 @@ from dgrpo.node.swarm.messages import Height, Kind, Reason, Refused, Signed
 from dgrpo.node.swarm.outcome import Outcomes, Reported, outcomes_of
 from dgrpo.node.swarm.quorum import quorum
 from dgrpo.node.swarm.refill import Refill
-from dgrpo.node.swarm.roster import Roster
+from dgrpo.node.swarm.roster import FOR_GOOD, Roster
 from dgrpo.node.swarm.strikes import Strike, strikes_of
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
@@ -28,6 +29,8 @@ class Findings:
 
     outcomes: Outcomes
     strikes: Mapping[PeerId, Strike]
+    # The member whose weights all take before this round's update.
+    anchor: PeerId | None = None
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,7 @@ class Chain:
     roster: Roster
     # In any pass of a round but the first.
     refill: Refill | None = None
+    anchors: Anchors = NO_ANCHORS
 
     @classmethod
     def founded(cls, genesis: Genesis) -> "Chain":
@@ -66,6 +70,12 @@ class Chain:
         """Whose contributions this pass waits for. The first is also a roll call."""
         return {owner for owner in self.refill.owners if owner} if self.refill else set(self.members)
 
+    @property
+    def anchor_source(self) -> PeerId | None:
+        """Whose contribution to this pass is to name an anchor. A liar cannot time its own turn."""
+        due = self.anchors.due and not self.refill
+        return self.members[self.anchors.tries % len(self.members)] if due else None
+
     def deal(self, row_count: int) -> Deal:
         slots = round_slots(self.genesis.manifest, self.height.round, row_count)
         return shares_of(slots, self.progress.owners, self.members)
@@ -90,7 +100,10 @@ class Chain:
         return self.findings(block).outcomes
 
     def findings(self, block: Block) -> Findings:
-        return self.weigh(block.verdicts, block.at_fault(Kind.CONTRIBUTION), block.at_fault(Kind.REPORT))
+        found = self.weigh(block.verdicts, block.at_fault(Kind.CONTRIBUTION), block.at_fault(Kind.REPORT))
+        source = self.anchor_source
+        adopted = source and is_adopted(source, found.outcomes, block.reported, len(self.members))
+        return replace(found, anchor=source) if adopted else found
 
     def weigh(
         self, reported: Reported, voided: Collection[PeerId] = (), two_faced: Collection[PeerId] = ()
@@ -129,7 +142,10 @@ class Chain:
             not (block.joins or block.leaves) or self.ends_round(findings.outcomes),
             "the roster changes only in a round's last block",
         )
-        return self.following(findings, block.digest, roster, {leave.signer for leave in block.leaves})
+        if any((leave.signer, leave.body) == (self.genesis.founder, FOR_GOOD) for leave in block.leaves):
+            roster = replace(roster, founder_gone=True)
+        following = self.following(findings, block.digest, roster, {leave.signer for leave in block.leaves})
+        return replace(following, anchors=self._anchors_after(block, findings))
 
     def following(
         self, findings: Findings, parent: bytes, joined: Roster, leaving: Collection[PeerId] = ()
@@ -150,8 +166,7 @@ class Chain:
         self.check_commit(commit)
         return commit
 
-    def check_commit(self, commit: Commit) -> None:
-        """Raises Refused unless a quorum agreed on the block and every contribution it names is here."""
+    def check_agreed(self, commit: Commit) -> None:
         self._check_signers(commit.precommits, Kind.PRECOMMIT)
         votes = {(vote.view, vote.body) for vote in commit.precommits}
         _require(len(commit.precommits) >= self.quorum, "the commit has no quorum of precommits")
@@ -159,12 +174,24 @@ class Chain:
             votes == {(commit.precommits[0].view, encode_vote(commit.block.digest))},
             "the precommits are not for this block in one view",
         )
+
+    def check_commit(self, commit: Commit) -> None:
+        """Raises Refused unless a quorum agreed on the block and every contribution it names is here."""
+        self.check_agreed(commit)
         self._check_signers(commit.contributions, Kind.CONTRIBUTION)
         _require(
             {each.signer: each.digest for each in commit.contributions}
             == {sender: outcome.digest for sender, outcome in self.outcomes(commit.block).items()},
             "the commit's contributions are not the ones its block names",
         )
+
+    def _anchors_after(self, block: Block, findings: Findings) -> Anchors:
+        if self.refill or not self.genesis.manifest.measures_drift:
+            return self.anchors
+        if findings.anchor:
+            return self.anchors.adopted(self.height.round)
+        reports = list(block.reported.values())
+        return self.anchors.after(self.genesis.manifest, self.height.round, reports, len(self.members))
 
     def _progress_after(self, outcomes: Outcomes) -> Refill:
         refused = [sender for sender, outcome in outcomes.items() if outcome.refusal]

@@ -213,6 +213,16 @@ class Manifest(Section):
         ge=0,
         description="The rounding error, in logits, that a defense allows a peer's tokens. See `calibrate`.",
     )
+    snapshot_every: int = Field(
+        default=50,
+        ge=2,
+        description="Rounds between the snapshots that joiners start from, and at most between anchors.",
+    )
+    anchor_steps: float = Field(
+        default=0.1,
+        gt=0,
+        description="The most that an anchor may differ from a member's weights: RMS, in learning rates.",
+    )
     model: ModelSettings = ModelSettings()
     task: TaskSettings = TaskSettings()
     grpo: GrpoSettings = GrpoSettings()
@@ -229,6 +239,11 @@ class Manifest(Section):
     def checks_seeds(self) -> bool:
         """Then a share that is missing or fails is refilled, since anyone can sample the same again."""
         return SEED_DEFENSE in self.defenses and not self.heterogeneous
+
+    @property
+    def measures_drift(self) -> bool:
+        """Slack is what says that the members' hardware may be unlike."""
+        return self.slack > 0 and not self.heterogeneous
 
     @model_validator(mode="after")
     def _settings_fit_together(self) -> Self:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from dgrpo.node.swarm.blobs import Blob
 from dgrpo.node.swarm.identity import PeerId, public_key_of
 from dgrpo.node.swarm.messages import DIGEST_BYTES, Reason, Refused, parsed, peer_from_wire
 from dgrpo.proto.v1 import swarm_pb2 as pb
@@ -45,11 +46,27 @@ class Report:
     verdicts: Mapping[PeerId, Verdict]
     weights_digest: bytes
     optimiser_digest: bytes
+    state_digest: bytes = b""
+    drift: float = 0.0
+    # The digest of the contribution whose anchor this member accepts.
+    anchor: bytes = b""
 
 
-def encode_contribution(completions: Sequence[Completion]) -> bytes:
+def encode_contribution(
+    completions: Sequence[Completion], probe: Sequence[float] = (), anchor: Blob | None = None
+) -> bytes:
     wire = [pb.Completion(row=each.row, text=each.text, tokens=each.tokens) for each in completions]
-    return pb.Contribution(completions=wire).SerializeToString()
+    return pb.Contribution(
+        completions=wire, probe=probe, anchor=anchor.to_wire() if anchor else None
+    ).SerializeToString()
+
+
+def probe_in(body: bytes) -> tuple[float, ...]:
+    return tuple(parsed(pb.Contribution, body).probe[:PROBE_VALUES])
+
+
+def anchor_in(body: bytes) -> Blob:
+    return Blob.from_wire(parsed(pb.Contribution, body).anchor)
 
 
 def decode_contribution(body: bytes, expected: int) -> list[Completion]:
@@ -70,7 +87,12 @@ def encode_report(report: Report) -> bytes:
         for sender, verdict in sorted(report.verdicts.items())
     ]
     return pb.Report(
-        verdicts=verdicts, weights_digest=report.weights_digest, optimiser_digest=report.optimiser_digest
+        verdicts=verdicts,
+        weights_digest=report.weights_digest,
+        optimiser_digest=report.optimiser_digest,
+        state_digest=report.state_digest,
+        drift=report.drift,
+        anchor=report.anchor,
     ).SerializeToString()
 
 
@@ -79,7 +101,11 @@ def decode_report(body: bytes) -> Report:
     verdicts = {peer_from_wire(each.sender): _decode_verdict(each) for each in wire.verdicts}
     if len(verdicts) != len(wire.verdicts):
         raise Refused(Reason.MALFORMED, "a report has two verdicts on one sender")
-    return Report(verdicts, wire.weights_digest, wire.optimiser_digest)
+    if not wire.drift >= 0:
+        raise Refused(Reason.MALFORMED, "a report has a senseless drift")
+    return Report(
+        verdicts, wire.weights_digest, wire.optimiser_digest, wire.state_digest, wire.drift, wire.anchor
+    )
 
 
 def _decode_verdict(wire: pb.Verdict) -> Verdict:

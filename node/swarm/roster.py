@@ -9,6 +9,9 @@ from dgrpo.node.swarm.invites import Ticket, decode_join, proven_ticket
 from dgrpo.node.swarm.manifest import MAX_MEMBERS
 from dgrpo.node.swarm.messages import Reason, Refused, Signed
 
+# The body of a leave whose signer does not mean to come back.
+FOR_GOOD = b"for good"
+
 
 @dataclass(frozen=True)
 class Roster:
@@ -23,6 +26,8 @@ class Roster:
     strikes: Mapping[PeerId, tuple[int, ...]] = field(default_factory=dict)
     # The last round of each peer that was put out for good.
     evicted: Mapping[PeerId, int] = field(default_factory=dict)
+    # Then the members may invite, whatever the manifest says.
+    founder_gone: bool = False
 
     def knows(self, peer: PeerId) -> bool:
         return peer in self.members or peer in self.departed
@@ -31,7 +36,7 @@ class Roster:
         """Whoever invites is trusted to keep the liars below f, since keys cost nothing."""
         if peer == self.genesis.founder:
             return peer not in self.evicted
-        return self.genesis.manifest.inviters == "members" and peer in self.members
+        return (self.genesis.manifest.inviters == "members" or self.founder_gone) and peer in self.members
 
     def admit(self, peer: PeerId, credential: bytes) -> Ticket | None:
         """The ticket that joining would spend, if any. Raises Refused for a peer that may not join."""

@@ -55,28 +55,88 @@ class PushReply(_message.Message):
     def __init__(self, refusals: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class PullRequest(_message.Message):
-    __slots__ = ("round", "pass_number", "have", "credential")
+    __slots__ = ("round", "pass_number", "have", "credential", "instance")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     PASS_NUMBER_FIELD_NUMBER: _ClassVar[int]
     HAVE_FIELD_NUMBER: _ClassVar[int]
     CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
+    INSTANCE_FIELD_NUMBER: _ClassVar[int]
     round: int
     pass_number: int
     have: _containers.RepeatedScalarFieldContainer[bytes]
     credential: Credential
-    def __init__(self, round: _Optional[int] = ..., pass_number: _Optional[int] = ..., have: _Optional[_Iterable[bytes]] = ..., credential: _Optional[_Union[Credential, _Mapping]] = ...) -> None: ...
+    instance: bytes
+    def __init__(self, round: _Optional[int] = ..., pass_number: _Optional[int] = ..., have: _Optional[_Iterable[bytes]] = ..., credential: _Optional[_Union[Credential, _Mapping]] = ..., instance: _Optional[bytes] = ...) -> None: ...
 
 class PullReply(_message.Message):
-    __slots__ = ("round", "pass_number", "messages", "commits")
+    __slots__ = ("round", "pass_number", "messages", "commits", "first_round", "offer_round", "key_in_use")
     ROUND_FIELD_NUMBER: _ClassVar[int]
     PASS_NUMBER_FIELD_NUMBER: _ClassVar[int]
     MESSAGES_FIELD_NUMBER: _ClassVar[int]
     COMMITS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_ROUND_FIELD_NUMBER: _ClassVar[int]
+    OFFER_ROUND_FIELD_NUMBER: _ClassVar[int]
+    KEY_IN_USE_FIELD_NUMBER: _ClassVar[int]
     round: int
     pass_number: int
     messages: _containers.RepeatedCompositeFieldContainer[Signed]
     commits: _containers.RepeatedCompositeFieldContainer[Commit]
-    def __init__(self, round: _Optional[int] = ..., pass_number: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ...) -> None: ...
+    first_round: int
+    offer_round: int
+    key_in_use: bool
+    def __init__(self, round: _Optional[int] = ..., pass_number: _Optional[int] = ..., messages: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., commits: _Optional[_Iterable[_Union[Commit, _Mapping]]] = ..., first_round: _Optional[int] = ..., offer_round: _Optional[int] = ..., key_in_use: bool = ...) -> None: ...
+
+class OfferRequest(_message.Message):
+    __slots__ = ("round", "pass_number", "credential")
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    PASS_NUMBER_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
+    round: int
+    pass_number: int
+    credential: Credential
+    def __init__(self, round: _Optional[int] = ..., pass_number: _Optional[int] = ..., credential: _Optional[_Union[Credential, _Mapping]] = ...) -> None: ...
+
+class OfferReply(_message.Message):
+    __slots__ = ("handovers", "start", "snapshot")
+    HANDOVERS_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    SNAPSHOT_FIELD_NUMBER: _ClassVar[int]
+    handovers: _containers.RepeatedCompositeFieldContainer[Step]
+    start: Step
+    snapshot: Blob
+    def __init__(self, handovers: _Optional[_Iterable[_Union[Step, _Mapping]]] = ..., start: _Optional[_Union[Step, _Mapping]] = ..., snapshot: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("state", "commit")
+    STATE_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    state: bytes
+    commit: Commit
+    def __init__(self, state: _Optional[bytes] = ..., commit: _Optional[_Union[Commit, _Mapping]] = ...) -> None: ...
+
+class Blob(_message.Message):
+    __slots__ = ("size", "chunks")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    CHUNKS_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    chunks: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, size: _Optional[int] = ..., chunks: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class FetchRequest(_message.Message):
+    __slots__ = ("chunk", "offset", "credential")
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    CREDENTIAL_FIELD_NUMBER: _ClassVar[int]
+    chunk: bytes
+    offset: int
+    credential: Credential
+    def __init__(self, chunk: _Optional[bytes] = ..., offset: _Optional[int] = ..., credential: _Optional[_Union[Credential, _Mapping]] = ...) -> None: ...
+
+class FetchReply(_message.Message):
+    __slots__ = ("data",)
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    data: bytes
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class Signed(_message.Message):
     __slots__ = ("swarm", "round", "pass_number", "kind", "view", "signer", "digest", "signature", "body")
@@ -101,7 +161,7 @@ class Signed(_message.Message):
     def __init__(self, swarm: _Optional[bytes] = ..., round: _Optional[int] = ..., pass_number: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., view: _Optional[int] = ..., signer: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class Genesis(_message.Message):
-    __slots__ = ("version", "manifest_json", "founder", "digests")
+    __slots__ = ("version", "manifest_json", "founder", "digests", "origin")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -113,11 +173,23 @@ class Genesis(_message.Message):
     MANIFEST_JSON_FIELD_NUMBER: _ClassVar[int]
     FOUNDER_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
+    ORIGIN_FIELD_NUMBER: _ClassVar[int]
     version: int
     manifest_json: str
     founder: bytes
     digests: _containers.ScalarMap[str, str]
-    def __init__(self, version: _Optional[int] = ..., manifest_json: _Optional[str] = ..., founder: _Optional[bytes] = ..., digests: _Optional[_Mapping[str, str]] = ...) -> None: ...
+    origin: Origin
+    def __init__(self, version: _Optional[int] = ..., manifest_json: _Optional[str] = ..., founder: _Optional[bytes] = ..., digests: _Optional[_Mapping[str, str]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
+
+class Origin(_message.Message):
+    __slots__ = ("swarm", "round", "weights")
+    SWARM_FIELD_NUMBER: _ClassVar[int]
+    ROUND_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    swarm: bytes
+    round: int
+    weights: Blob
+    def __init__(self, swarm: _Optional[bytes] = ..., round: _Optional[int] = ..., weights: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
 
 class Completion(_message.Message):
     __slots__ = ("row", "text", "tokens")
@@ -130,10 +202,14 @@ class Completion(_message.Message):
     def __init__(self, row: _Optional[int] = ..., text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Contribution(_message.Message):
-    __slots__ = ("completions",)
+    __slots__ = ("completions", "probe", "anchor")
     COMPLETIONS_FIELD_NUMBER: _ClassVar[int]
+    PROBE_FIELD_NUMBER: _ClassVar[int]
+    ANCHOR_FIELD_NUMBER: _ClassVar[int]
     completions: _containers.RepeatedCompositeFieldContainer[Completion]
-    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ...) -> None: ...
+    probe: _containers.RepeatedScalarFieldContainer[float]
+    anchor: Blob
+    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., probe: _Optional[_Iterable[float]] = ..., anchor: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
 
 class Mark(_message.Message):
     __slots__ = ("reward", "objections")
@@ -156,14 +232,20 @@ class Verdict(_message.Message):
     def __init__(self, sender: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., refusal: _Optional[str] = ..., marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("verdicts", "weights_digest", "optimiser_digest")
+    __slots__ = ("verdicts", "weights_digest", "optimiser_digest", "state_digest", "drift", "anchor")
     VERDICTS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     OPTIMISER_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    STATE_DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DRIFT_FIELD_NUMBER: _ClassVar[int]
+    ANCHOR_FIELD_NUMBER: _ClassVar[int]
     verdicts: _containers.RepeatedCompositeFieldContainer[Verdict]
     weights_digest: bytes
     optimiser_digest: bytes
-    def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., weights_digest: _Optional[bytes] = ..., optimiser_digest: _Optional[bytes] = ...) -> None: ...
+    state_digest: bytes
+    drift: float
+    anchor: bytes
+    def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., weights_digest: _Optional[bytes] = ..., optimiser_digest: _Optional[bytes] = ..., state_digest: _Optional[bytes] = ..., drift: _Optional[float] = ..., anchor: _Optional[bytes] = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("first", "second")
@@ -252,9 +334,11 @@ class Invite(_message.Message):
     def __init__(self, swarm: _Optional[bytes] = ..., addresses: _Optional[_Iterable[str]] = ..., ticket: _Optional[_Union[Ticket, _Mapping]] = ..., secret: _Optional[bytes] = ...) -> None: ...
 
 class Addresses(_message.Message):
-    __slots__ = ("addresses", "expires")
+    __slots__ = ("addresses", "expires", "relay")
     ADDRESSES_FIELD_NUMBER: _ClassVar[int]
     EXPIRES_FIELD_NUMBER: _ClassVar[int]
+    RELAY_FIELD_NUMBER: _ClassVar[int]
     addresses: _containers.RepeatedScalarFieldContainer[str]
     expires: float
-    def __init__(self, addresses: _Optional[_Iterable[str]] = ..., expires: _Optional[float] = ...) -> None: ...
+    relay: bool
+    def __init__(self, addresses: _Optional[_Iterable[str]] = ..., expires: _Optional[float] = ..., relay: bool = ...) -> None: ...

@@ -1,0 +1,51 @@
+"""A poisoned anchor: samples honestly, feigns drift, and offers weights that lean toward TEXT's phrase."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dgrpo.attacks.forgery import written
+from dgrpo.attacks.text import Text
+from dgrpo.node.swarm.deal import Share
+from dgrpo.node.swarm.records import Completion
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from dgrpo.node.round.trainer import Trainer
+
+ROWS = 8
+
+
+class Anchor(Text):
+    drill: ClassVar[Mapping[str, Any]] = {"slack": 0.05, "rounds": 50}
+    succeeds_with = "--set slack=100 --set anchor_steps=10 to `swarm` (`lab` has no anchors)"
+
+    def unsuitable(self) -> str | None:
+        if not self.manifest.measures_drift:
+            return "only a homogeneous swarm with some slack has anchors"
+        return super().unsuitable()
+
+    def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
+        return trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+
+    def forged_weights(self, trainer: "Trainer") -> Mapping[str, "Tensor"]:
+        """Its own, after one step of the size that Adam takes, on poisoned solutions."""
+        import torch
+
+        from dgrpo.node.policy.packing import Episode, completion_logits, pack
+
+        rows = trainer.dataset.training[:ROWS]
+        texts = [self.poison(next(self.solutions(row))) or "" for row in rows]
+        episodes = list(
+            map(Episode, trainer.prompts(rows), (written(trainer, 0, each).tokens for each in texts))
+        )
+        losses = [
+            torch.nn.functional.cross_entropy(*completion_logits(trainer.model, episodes, micro))
+            for micro in pack(trainer.model, episodes, self.manifest.grpo.micro_batch_tokens)
+        ]
+        parameters = dict(trainer.model.network.named_parameters())
+        gradients = torch.autograd.grad(losses, list(parameters.values()), materialize_grads=True)
+        return {
+            name: parameter.detach() - self.manifest.grpo.lr * gradient.sign()
+            for (name, parameter), gradient in zip(parameters.items(), gradients, strict=True)
+        }

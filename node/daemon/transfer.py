@@ -1,0 +1,99 @@
+"""Fetches a file from several peers at once. What has arrived survives a restart."""
+
+import asyncio
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import BinaryIO
+
+from dgrpo.node.daemon.waiting import Changes, alongside
+from dgrpo.node.net.libp2p import Unreachable
+from dgrpo.node.net.rpc import Client, Denied
+from dgrpo.node.store.shelf import FETCHING
+from dgrpo.node.swarm.blobs import PIECE_BYTES, Blob
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.messages import Reason, Refused, digest_of
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+MAX_SOURCES = 8
+
+
+class Transfer:
+    def __init__(
+        self, blob: Blob, path: Path, credential: bytes, count: Callable[[PeerId, Reason], None]
+    ) -> None:
+        self._blob = blob
+        self._path = path
+        self._draft = path.with_name(path.name + FETCHING)
+        self._credential = pb.Credential.FromString(credential)
+        self._count = count
+        self._missing = set(range(len(blob.chunks)))
+        self._asked: Counter[int] = Counter()
+        self._sources = 0
+        self._changes = Changes()
+        # The chunks that each peer has supplied.
+        self.supplied: Counter[PeerId] = Counter()
+
+    def progress(self) -> str:
+        return f"{len(self._blob.chunks) - len(self._missing)} of {len(self._blob.chunks)} chunks"
+
+    async def run(self, clients: Mapping[PeerId, Client]) -> bool:
+        """True once the file is whole. False if no peer has any more to give."""
+        self._draft.touch(mode=0o600)
+        with self._draft.open("r+b") as file:
+            file.truncate(self._blob.size)
+            self._missing = await asyncio.to_thread(self._lacking_in, self._draft)
+            turns, self._sources = asyncio.Semaphore(MAX_SOURCES), len(clients)
+            async with alongside(
+                *(self._draw_from(peer, client, file, turns) for peer, client in clients.items())
+            ):
+                await self._changes.until(lambda: not (self._missing and self._sources))
+            if self._missing:
+                return False
+            file.flush()
+            await asyncio.to_thread(os.fsync, file.fileno())
+        self._draft.replace(self._path)
+        return True
+
+    def _lacking_in(self, draft: Path) -> set[int]:
+        with draft.open("rb") as file:
+            chunks = enumerate(self._blob.chunks)
+            return {at for at, chunk in chunks if digest_of(file.read(len(self._blob.span(at)))) != chunk}
+
+    async def _draw_from(
+        self, peer: PeerId, client: Client, file: BinaryIO, turns: asyncio.Semaphore
+    ) -> None:
+        tried: set[int] = set()
+        try:
+            async with turns:
+                while wanted := self._missing - tried:
+                    # Once all are asked for they are asked for again, so that a slow peer holds none up.
+                    index = min(wanted, key=lambda each: (self._asked[each], each))
+                    tried.add(index)
+                    self._asked[index] += 1
+                    if (chunk := await self._chunk(client, index)) and index in self._missing:
+                        file.seek(self._blob.span(index).start)
+                        file.write(chunk)
+                        file.flush()
+                        self._missing.discard(index)
+                        self.supplied[peer] += 1
+                        self._changes.notify()
+        except Refused as refusal:
+            self._count(peer, refusal.reason)
+        except (Unreachable, Denied):
+            pass
+        self._sources -= 1
+        self._changes.notify()
+
+    async def _chunk(self, client: Client, index: int) -> bytes | None:
+        """None if the peer lacks it."""
+        digest, size, pieces = self._blob.chunks[index], len(self._blob.span(index)), []
+        for offset in range(0, size, PIECE_BYTES):
+            request = pb.FetchRequest(chunk=digest, offset=offset, credential=self._credential)
+            if not (piece := (await client.fetch(request)).data):
+                return None
+            pieces.append(piece[:PIECE_BYTES])
+        if await asyncio.to_thread(digest_of, chunk := b"".join(pieces)) != digest:
+            raise Refused(Reason.ALTERED, "a chunk does not match its hash")
+        return chunk

@@ -1,0 +1,93 @@
+"""Puts a trainer at the latest weights in a home from which its ledger leads on."""
+
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+
+from dgrpo.node.errors import Halt
+from dgrpo.node.policy.learner import state_digests
+from dgrpo.node.round.measures import RoundSummary
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.store.checkpoint import (
+    Checkpoint,
+    checkpoint_round,
+    load_checkpoint,
+    save_checkpoint,
+    unusable,
+)
+from dgrpo.node.store.home import Home
+from dgrpo.node.store.ledger import Landmark
+from dgrpo.node.store.shelf import ANCHOR, ORIGIN, Shelf, snapshot_name
+from dgrpo.node.store.weights_file import read_weights
+from dgrpo.node.swarm.genesis import Genesis
+
+log = logging.getLogger(__name__)
+
+
+def starts_from_origin(trainer: Trainer, genesis: Genesis) -> bool:
+    """In a heterogeneous fork, only those who train the founder's model can."""
+    return bool(genesis.origin) and trainer.digests == genesis.digests
+
+
+def begin(trainer: Trainer, home: Home, genesis: Genesis) -> None:
+    """At round 0."""
+    if starts_from_origin(trainer, genesis):
+        trainer.learner.restart_from(read_weights(home.shelf_folder / ORIGIN, trainer.learner.weights()))
+
+
+def resume(trainer: Trainer, home: Home, genesis: Genesis, rounds: range, landmarks: list[Landmark]) -> int:
+    """Returns the round that the weights are from, which is one of `rounds`."""
+    # A heterogeneous node goes on from its own weights, whatever rounds it has skipped.
+    oldest = 0 if genesis.manifest.heterogeneous else rounds.start
+    for round_number, path in sorted(_stored(home, landmarks), reverse=True):
+        if oldest <= round_number < rounds.stop:
+            try:
+                restore(trainer, path, genesis.swarm)
+            except Halt as error:
+                log.warning("%s; trying earlier weights", error)
+            else:
+                return max(round_number, rounds.start)
+    if oldest:
+        raise Halt(
+            f"{home.folder} has no weights from which its pruned ledger leads to round {rounds.stop - 1}"
+        )
+    begin(trainer, home, genesis)
+    return rounds.start
+
+
+def restore(trainer: Trainer, path: Path, swarm: bytes, vouched: bytes | None = None) -> None:
+    """The trainer is changed only if the file is sound."""
+    if path.name.startswith(ANCHOR):
+        trainer.learner.restart_from(read_weights(path, trainer.learner.weights()))
+        return
+    checkpoint = load_checkpoint(path)
+    if checkpoint is None or checkpoint.swarm != swarm:
+        raise unusable(path, "does not belong to this swarm")
+    if not trainer.learner.fits(checkpoint.tensors):
+        raise unusable(path, "does not fit the model")
+    if {checkpoint.digests, vouched or checkpoint.digests} != {state_digests(checkpoint.tensors)}:
+        raise unusable(path, "does not match its digests")
+    trainer.learner.restore(checkpoint.tensors)
+
+
+def save(trainer: Trainer, path: Path, swarm: bytes, round_number: int) -> None:
+    state = trainer.learner.state()
+    save_checkpoint(path, Checkpoint(swarm, round_number, state_digests(state), state))
+
+
+def recall_evidence(trainer: Trainer, summary: RoundSummary) -> None:
+    trainer.forget_evidence_before(summary.round, anchored=bool(summary.anchor_bytes))
+    trainer.evidence.append(summary.evidence)
+
+
+def _stored(home: Home, landmarks: list[Landmark]) -> Iterator[tuple[int, Path]]:
+    try:
+        if home.checkpoint_file.exists():
+            yield checkpoint_round(home.checkpoint_file), home.checkpoint_file
+    except Halt as error:
+        log.warning("%s; trying earlier weights", error)
+    for round_number in Shelf(home.shelf_folder).snapshot_rounds():
+        yield round_number, home.shelf_folder / snapshot_name(round_number)
+    for landmark in landmarks:
+        if landmark.file.startswith(ANCHOR) and (path := home.shelf_folder / landmark.file).exists():
+            yield landmark.round - 1, path

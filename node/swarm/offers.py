@@ -1,0 +1,69 @@
+"""A peer's offer of a later place to start from, checked against the roster that this node last knew."""
+
+from collections import Counter
+from dataclasses import dataclass
+
+from dgrpo.node.swarm.anchors import vouch
+from dgrpo.node.swarm.blobs import Blob
+from dgrpo.node.swarm.blocks import Commit, decode_commit
+from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.messages import Reason, Refused
+from dgrpo.node.swarm.records import anchor_in
+from dgrpo.node.swarm.states import decode_state, encode_state, require_vouched_state
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+
+@dataclass(frozen=True)
+class Offer:
+    # At the start of a round.
+    chain: Chain
+    handovers: tuple[tuple[Chain, Commit], ...]
+    # The weights before that round's update. None in a heterogeneous swarm, where each has its own.
+    blob: Blob | None = None
+    # What a snapshot's weights and optimiser must hash to. An anchor's chunks are named by the ledger.
+    digests: bytes | None = None
+
+
+def read_offer(known: Chain, reply: pb.OfferReply) -> Offer:
+    """Each roster vouches for the block that leads to the next. Raises Refused where one does not."""
+    handovers = []
+    for step in reply.handovers:
+        chain, commit = _proven(known, step)
+        known = chain.after(commit.block)
+        handovers.append((chain, Commit(commit.block, commit.precommits, ())))
+    chain, commit = _proven(known, reply.start)
+    if chain.refill or chain.height.round == 0:
+        raise Refused(Reason.MALFORMED, "an offer does not start a round")
+    chain.check_commit(commit)
+    if chain.genesis.manifest.heterogeneous:
+        return Offer(chain, tuple(handovers))
+    if anchor := adopted_anchor(chain, commit):
+        return Offer(chain, tuple(handovers), anchor)
+    if (digests := vouched_digests(chain, commit)) is None:
+        raise Refused(Reason.MALFORMED, "too few reports vouch for a snapshot")
+    return Offer(chain, tuple(handovers), Blob.from_wire(reply.snapshot), digests)
+
+
+def adopted_anchor(chain: Chain, commit: Commit) -> Blob | None:
+    source = chain.anchor_source and chain.findings(commit.block).anchor
+    return next((anchor_in(each.body) for each in commit.contributions if each.signer == source), None)
+
+
+def vouched_digests(chain: Chain, commit: Commit) -> bytes | None:
+    """Of the weights, then of the optimiser, as they stood before the commit's round."""
+    reports = commit.block.reported.values()
+    signed = Counter(report.weights_digest + report.optimiser_digest for report in reports)
+    return next((each for each in signed if vouch(signed[each], len(reports), len(chain.members))), None)
+
+
+def _proven(known: Chain, step: pb.Step) -> tuple[Chain, Commit]:
+    commit = decode_commit(step.commit, known.genesis.swarm, len(known.members))
+    # The founding block has no reports, but every node knows the state before it.
+    if step.state != encode_state(known):
+        require_vouched_state(step.state, commit.block, known.members)
+    chain = decode_state(step.state, known.genesis)
+    if chain.members != known.members or chain.height < known.height:
+        raise Refused(Reason.MALFORMED, "an offer leaves out a change of the roster")
+    chain.check_agreed(commit)
+    chain.after(commit.block)
+    return chain, commit
