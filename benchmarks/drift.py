@@ -10,6 +10,7 @@ from typing import Annotated
 import typer
 
 from dgrpo.node.cli import options
+from dgrpo.node.policy.learner import RESTART_FLOOR
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.round.batching import Pass
 from dgrpo.node.round.checking import check
@@ -25,6 +26,8 @@ from dgrpo.node.swarm.records import encode_contribution
 
 class Optimiser(StrEnum):
     KEEP = "keep"
+    EMPTY = "empty"
+    # As nodes do it: with a floor under the second moment.
     RESET = "reset"
 
 
@@ -37,27 +40,31 @@ def main(
     manifest = resolve_manifest(None, None, options.flag_settings(assignments, "none"))
     reordered = manifest.changed({"grpo.micro_batch_tokens": manifest.grpo.micro_batch_tokens // 4})
     one, other = (build_trainer(*published(each, Local(threads=1))) for each in (manifest, reordered))
+    gaps = []
     for round_number in range(1, rounds + 1):
         dealt = deal(manifest, round_number, len(one.dataset.training), ["member"])
         body = encode_contribution(contribute(one, dealt["member"]))
         agreed = Pass(dealt, {"member": check(one, "member", dealt["member"], body)}, {"member": body})
         for trainer in (one, other):
             apply_round(trainer, round_number, [agreed])
-        if round_number % 5 == 0:
-            gap = probe_gap(probe(one, round_number), probe(other, round_number))
+        gap = probe_gap(probe(one, round_number), probe(other, round_number))
+        gaps.append(gap or 0.0)
+        if round_number % 25 == 0:
             print(
                 json.dumps(
                     {"round": round_number, "probe": gap} | vars(distance(other, one.learner.weights()))
                 )
             )
         if every and round_number % every == 0:
-            if optimiser == Optimiser.RESET:
-                one.learner.restart_from(one.learner.weights())
-                other.learner.restart_from(one.learner.weights())
+            if optimiser != Optimiser.KEEP:
+                for trainer in (one, other):
+                    trainer.learner.restart_from(
+                        one.learner.weights(), RESTART_FLOOR * (optimiser == Optimiser.RESET)
+                    )
             else:
                 weights = {f"weights/{name}": each for name, each in one.learner.weights().items()}
                 other.learner.restore(other.learner.state() | weights)
-    print(json.dumps({"held_out_reward": evaluate(one).reward}))
+    print(json.dumps({"largest_probe": max(gaps, default=None), "held_out_reward": evaluate(one).reward}))
 
 
 if __name__ == "__main__":

@@ -17,6 +17,10 @@ from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits, pa
 from dgrpo.node.policy.prefills import PASS_TOKENS
 from dgrpo.node.swarm.manifest import GrpoSettings
 
+# A new Adam takes a full step on a gradient that is only rounding error, and members round differently.
+# So a restarted one begins as if it had seen an even gradient of this norm.
+RESTART_FLOOR = 0.1
+
 
 @dataclass(frozen=True)
 class Group:
@@ -107,9 +111,17 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         return {f"weights/{name}": each for name, each in self.weights().items()} | self._optimiser_state()
 
-    def restart_from(self, weights: Mapping[str, Tensor]) -> None:
+    def restart_from(self, weights: Mapping[str, Tensor], floor: float = RESTART_FLOOR) -> None:
         """With a new optimiser, which every member can make without taking anyone's word."""
-        self.restore({f"weights/{name}": each for name, each in weights.items()})
+        _, decay = self.optimiser.defaults["betas"]
+        second_moment = (1 - decay) * floor**2 / sum(each.numel() for each in weights.values())
+        state = {}
+        for name, each in weights.items():
+            state |= {f"weights/{name}": each, f"step/{name}": torch.tensor(0.0)}
+            # Expanded, so that only `restore` makes the copy.
+            for moment, value in (("exp_avg", 0.0), ("exp_avg_sq", second_moment)):
+                state[f"{moment}/{name}"] = torch.tensor(value).expand(each.shape)
+        self.restore(state)
 
     @contextmanager
     def borrowing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
@@ -142,7 +154,9 @@ class Learner:
             if part == "weights":
                 self._parameters[name].data.copy_(tensor)
             else:
-                moments.setdefault(places[name], {})[part] = tensor.clone()
+                moments.setdefault(places[name], {})[part] = tensor.clone(
+                    memory_format=torch.contiguous_format
+                )
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})
 
     def _logprobs(self, model: Model, episodes: Sequence[Episode], micro: MicroBatch) -> Tensor:
