@@ -21,7 +21,7 @@ from dgrpo.node.store.weights_file import largest_file, read_weights, write_weig
 from dgrpo.node.swarm.blocks import make_block
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.messages import Height, Kind, Refused, digest_of
-from dgrpo.node.swarm.offers import read_offer
+from dgrpo.node.swarm.offers import follow, read_offer
 from dgrpo.node.swarm.records import decode_report, encode_report
 from dgrpo.node.swarm.roster import FOR_GOOD
 from dgrpo.node.swarm.states import decode_state, encode_state
@@ -69,10 +69,11 @@ def grown(tmp_path):
         yield ledger, chains
 
 
-def offer_for(ledger, chain):
-    reply = ledger.offer(10, chain.height)
-    reply.snapshot.CopyFrom(SOME_FILE)
-    return reply
+def offer_for(ledger, chain, left_out=None):
+    steps = [each for at, each in enumerate(ledger.handovers(chain.height, 10)) if at != left_out]
+    known, handovers = follow(chain, steps)
+    offer = read_offer(known, pb.OfferReply(start=ledger.step_at(10), snapshot=SOME_FILE))
+    return replace(offer, handovers=handovers)
 
 
 def test_a_state_survives_encoding_in_the_middle_of_a_refill():
@@ -87,19 +88,19 @@ def test_an_offer_leads_from_any_earlier_roster_even_after_pruning(grown, tmp_pa
     ledger.prune(9)
     assert (ledger.first_round(), ledger.chain(chains[0].genesis)) == (7, chains[-1])
     for known in chains[:10]:
-        assert read_offer(known, offer_for(ledger, known)).chain == chains[10]
+        assert offer_for(ledger, known).chain == chains[10]
     with open_ledger(tmp_path / "joiner") as joiner:
-        joiner.start_from(read_offer(chains[0], offer_for(ledger, chains[0])), "file")
+        # Twice, as when a node has applied a handover while it was asking.
+        for _ in range(2):
+            joiner.start_from(offer_for(ledger, chains[0]), "file")
         assert joiner.chain(chains[0].genesis) == chains[10]
-        assert joiner.offer(10, Height(0)).handovers == ledger.offer(10, Height(0)).handovers
+        assert list(joiner.handovers(Height(0), 10)) == list(ledger.handovers(Height(0), 10))
 
 
 def test_an_offer_is_refused_unless_the_known_roster_leads_to_it_and_reports_vouch_for_it(grown):
     ledger, chains = grown
-    skipping = offer_for(ledger, chains[1])
-    del skipping.handovers[1]
     with pytest.raises(Refused):
-        read_offer(chains[1], skipping)
+        offer_for(ledger, chains[1], left_out=1)
 
     # One member of four, the founder at that, makes up a swarm of its own.
     alone = replace(chains[10], roster=replace(chains[10].roster, members=(KEYS[0].peer_id,)))

@@ -5,11 +5,13 @@ from random import Random
 
 import base58
 import pytest
+import torch
 from chains import ADDRESSES, KEYS, block_of, commit_of, founded, join, report
 
 from dgrpo.node.daemon.inbox import Inbox
-from dgrpo.node.errors import InputError
+from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.net.directory import make_record, record_rule
+from dgrpo.node.store.checkpoint import Checkpoint, load_checkpoint, save_checkpoint
 from dgrpo.node.store.manifest_file import resolve_manifest, write_manifest
 from dgrpo.node.swarm.blobs import Blob
 from dgrpo.node.swarm.blocks import encode_proposal, encode_vote
@@ -85,6 +87,18 @@ def test_a_decoder_refuses_cleanly(name):
         with suppress(Refused, InputError):
             taken += bool(decode(data))
     assert taken < 700
+
+
+def test_a_snapshots_header_is_refused_cleanly(tmp_path):
+    save_checkpoint(path := tmp_path / "snapshot", Checkpoint(SWARM, 1, bytes(64), {"w": torch.zeros(0, 3)}))
+    header, refused = path.read_bytes()[8:], 0
+    for data in (header.replace(b"[0,3]", b"[0,%d]" % 2**63), *mutations(header, 1000)):
+        path.write_bytes(len(data).to_bytes(8, "little") + data)
+        try:
+            load_checkpoint(path)
+        except (Halt, InputError):
+            refused += 1
+    assert refused > 500
 
 
 def test_a_manifest_file_is_refused_cleanly(tmp_path):

@@ -125,6 +125,29 @@ def test_a_peer_gets_only_a_few_streams(tmp_path):
     asyncio.run(scenario())
 
 
+def test_a_strangers_idle_streams_make_way_for_a_newcomer(tmp_path, monkeypatch):
+    monkeypatch.setattr("dgrpo.node.net.tunnel.STRANGER_STREAMS", 2)
+
+    async def scenario():
+        async with two_peers(tmp_path) as (first, second):
+
+            async def greet(reader, writer):
+                writer.write(b"!")
+                await reader.read()
+                writer.close()
+
+            tunnel, streams = first.network.tunnel, []
+            server = await asyncio.start_unix_server(greet, tunnel.server_target.removeprefix("unix:"))
+            await tunnel.accept_calls(lambda _: False)
+            for _ in range(3):
+                streams.append(await second.network.host.open_stream(first.key.peer_id, PROTOCOL))
+                assert await streams[-1][0].read(1) == b"!"
+            assert await asyncio.wait_for(streams[0][0].read(), 60) == b""
+            server.close()
+
+    asyncio.run(scenario())
+
+
 def test_a_reply_to_a_cancelled_call_does_not_kill_later_calls(tmp_path):
     async def scenario():
         async with two_peers(tmp_path) as (first, second):

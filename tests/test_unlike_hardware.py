@@ -7,6 +7,12 @@ pytestmark = pytest.mark.faults
 
 # Without vector instructions, sums are taken in another order.
 SCALAR = ["env", "ATEN_CPU_CAPABILITY=default", "MKL_CBWR=COMPATIBLE"]
+# The node then replays from the start, until it needs an anchor that no peer has any more.
+FIRST_DOWNLOAD_FAILS = """
+from dgrpo.node.daemon.transfer import Transfer
+run, calls = Transfer.run, []
+Transfer.run = lambda self, clients: run(self, calls.append(1) or (clients if len(calls) > 1 else {}))
+"""
 
 
 def unlike_swarm(nodes, settings, *flags):
@@ -40,7 +46,7 @@ def test_a_poisoned_anchor_is_refused_and_a_joiner_starts_from_an_honest_one(nod
     attacker = nodes.start("attacker", *join, "--attack", "anchor")
     train_together([*swarm, attacker])
     scalar.until(lambda status: status.round > 45 and "refused the anchor" in scalar.log, patience=600)
-    joiner = nodes.start("joiner", *join)
+    joiner = nodes.start("joiner", *join, patch=FIRST_DOWNLOAD_FAILS)
     reached = train_together([*swarm, joiner], rounds=12)
     status = founder.status()
     nodes.kill_all()
@@ -48,7 +54,7 @@ def test_a_poisoned_anchor_is_refused_and_a_joiner_starts_from_an_honest_one(nod
     forger = attacker.status().peer_id[-6:]
     assert f"refused the anchor of {forger}: it is 0.9" in scalar.log
     assert f"anchored on the weights of {forger}" not in founder.log
-    assert "fetched the anchor before round" in joiner.log and min(joiner.summaries()) > 20
+    assert "fetched the anchor before round" in joiner.log and 20 not in joiner.summaries()
     assert founder.summaries()[reached].weights_digest != scalar.summaries()[reached].weights_digest
     assert all(peer.drift < 0.005 for peer in status.peers if not peer.peer_id.endswith(forger))
     assert_nobody_was_struck(founder)

@@ -12,6 +12,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
+from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.store.local import Local
 from dgrpo.node.swarm.manifest import require_valid
 from dgrpo.node.swarm.roster import FOR_GOOD
@@ -27,7 +28,10 @@ def pause(home_folder: options.HomeFolder = options.DEFAULT_HOME) -> None:
 
 def leave(home_folder: options.HomeFolder = options.DEFAULT_HOME) -> None:
     """As `pause`, but for good: if this node is the founder, any member may then invite."""
-    _leave(Home(user_path(home_folder)), FOR_GOOD)
+    home = Home(user_path(home_folder))
+    if not (now := read_status(home.folder)).member or now.members == 1:
+        raise InputError("only a member can leave, and only to other members; use `pause` to stop this node")
+    _leave(home, FOR_GOOD)
 
 
 def _leave(home: Home, farewell: bytes) -> None:
@@ -66,8 +70,9 @@ def fork(
         raise InputError(f"there is no ledger to fork at {home.ledger_file}")
     new = Home(user_path(into).absolute() if into else home.folder.with_name(f"{home.folder.name}-fork"))
     with new.locked():
-        if new.ledger_file.exists():
-            raise InputError(f"{new.folder} is in use; name another folder with --into")
+        with open_ledger(new.ledger_file) as ledger:
+            if ledger.genesis():
+                raise InputError(f"{new.folder} has a swarm already; name another folder with --into")
         from dgrpo.node.lab.forking import found_fork
 
         origin = found_fork(

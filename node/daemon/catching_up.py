@@ -8,7 +8,7 @@ from dgrpo.node.daemon.gossip import PULL_EVERY, Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.replica import Replica
-from dgrpo.node.daemon.scout import Scout
+from dgrpo.node.daemon.scout import DISTRUST_SECONDS, Scout
 from dgrpo.node.daemon.transfer import Transfer
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.store.ledger import Ledger
@@ -21,8 +21,6 @@ log = logging.getLogger(__name__)
 
 # A snapshot has Adam's two moments beside each weight.
 SNAPSHOT_COPIES = 3
-# For a peer whose file turned out not to be what the members vouch for.
-DISTRUST_SECONDS = 600.0
 
 
 @dataclass
@@ -77,7 +75,7 @@ class CatchingUp:
         self.ledger.start_from(offer, name)
         self.replica.tidy()
         self.inbox.skip_to(offer.chain)
-        self.scout.offers.clear()
+        self.scout.start_afresh()
         log.info("skipped to round %d", round_number)
 
 

@@ -123,8 +123,9 @@ class Gossip:
     async def _rest(self, link: Link) -> None:
         inbox = self._inbox
         if inbox.commit() and link.height and link.height.round > inbox.chain.height.round + 1:
-            # Catching up: ask for more as soon as what was pulled has been applied.
-            await inbox.changes.until(lambda: not inbox.commit())
+            # Catching up: ask for more as soon as what was pulled has been applied. That may be never,
+            # if it needs an anchor that is gone, and then only a later offer helps.
+            await inbox.changes.until(lambda: not inbox.commit(), PULL_EVERY)
         else:
             await asyncio.sleep(
                 PULL_EVERY if inbox.me in inbox.chain.members or link.trouble else FOLLOW_EVERY

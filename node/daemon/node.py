@@ -136,7 +136,9 @@ async def _heed_requests(home: Home, loop: RoundLoop) -> None:
     while not home.leave_file.exists():  # noqa: ASYNC110
         await asyncio.sleep(WRITE_EVERY)
     loop.farewell = home.leave_file.read_bytes()
-    signal.raise_signal(signal.SIGTERM)
+    # If it is stopping already, a second signal would kill it.
+    if signal.getsignal(signal.SIGTERM) != signal.SIG_DFL:
+        signal.raise_signal(signal.SIGTERM)
 
 
 def _on_signal(stop: Callable[[], object]) -> None:

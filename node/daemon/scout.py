@@ -1,21 +1,28 @@
 """Finds out whether a node that is far behind can skip ahead, and to where."""
 
 import asyncio
+import logging
 import time
-from dataclasses import dataclass, field
+from collections import Counter
+from dataclasses import dataclass, field, replace
 
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.rpc import Client, Denied
-from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.chain import Chain
+from dgrpo.node.swarm.identity import PeerId, short
 from dgrpo.node.swarm.messages import Refused
-from dgrpo.node.swarm.offers import Offer, read_offer
+from dgrpo.node.swarm.offers import Handover, Offer, follow, read_offer
 from dgrpo.proto.v1 import swarm_pb2 as pb
+
+log = logging.getLogger(__name__)
 
 # A shorter gap is replayed.
 LONG_GAP = 20
 # After a peer's offer has come to nothing.
 IGNORE_SECONDS = 10.0
+# After its file has turned out not to be what the members vouch for.
+DISTRUST_SECONDS = 600.0
 
 
 @dataclass
@@ -26,24 +33,26 @@ class Scout:
     # Each has been checked against this node's roster.
     offers: dict[PeerId, Offer] = field(default_factory=dict)
     _ignored_until: dict[PeerId, float] = field(default_factory=dict)
+    _failures: Counter[PeerId] = field(default_factory=Counter)
 
     async def finds_shortcut(self, peer: PeerId, client: Client, heard: pb.PullReply) -> bool:
         """Each peer is asked in its own task, so one that lies or dawdles holds up nothing else."""
         chain = self.inbox.chain
-        gap = (
-            1
-            if heard.first_round > chain.height.round
-            else min(LONG_GAP, chain.genesis.manifest.snapshot_every)
-        )
-        wanted = chain.height.round + gap <= heard.offer_round <= self.last_round
-        if wanted and peer not in self.offers and self._ignored_until.get(peer, 0) < time.monotonic():
-            request = pb.OfferRequest(
-                round=chain.height.round,
-                pass_number=chain.height.pass_number,
-                credential=pb.Credential.FromString(self.credential),
+        pruned = heard.first_round > chain.height.round
+        gap = 1 if pruned else min(LONG_GAP, chain.genesis.manifest.snapshot_every)
+        is_new = peer not in self.offers and self._ignored_until.get(peer, 0) < time.monotonic()
+        if is_new and heard.offer_round > self.last_round and (pruned or chain.anchor_source):
+            log.warning(
+                "%s may no longer have what round %d needs, and its snapshot is from after --rounds %d; "
+                "if this node waits, raise that or leave it out",
+                short(peer),
+                chain.height.round,
+                self.last_round,
             )
+            self.ignore(peer, DISTRUST_SECONDS)
+        elif is_new and chain.height.round + gap <= heard.offer_round <= self.last_round:
             try:
-                offer = await asyncio.to_thread(read_offer, chain, await client.offer(request))
+                offer = await self._ask(client, chain)
             except (Unreachable, Denied, Refused) as error:
                 if isinstance(error, Refused):
                     self.inbox.count(peer, error.reason)
@@ -56,16 +65,33 @@ class Scout:
     def best(self) -> tuple[PeerId, Offer]:
         """The file that most peers hold, since no report vouches for a snapshot's list of chunks."""
 
-        def holders(offer: Offer) -> int:
-            return sum(_content(offer) == _content(other) for other in self.offers.values())
+        def merit(peer: PeerId) -> tuple[int, int, int]:
+            holders = sum(_content(self.offers[peer]) == _content(other) for other in self.offers.values())
+            return -self._failures[peer], holders, self.offers[peer].chain.height.round
 
-        return max(self.offers.items(), key=lambda each: (holders(each[1]), each[1].chain.height))
+        return (peer := max(self.offers, key=merit)), self.offers[peer]
 
     def ignore(self, peer: PeerId, seconds: float = IGNORE_SECONDS) -> None:
-        now = time.monotonic()
-        self._ignored_until = {each: at for each, at in self._ignored_until.items() if at > now}
-        self._ignored_until[peer] = now + seconds
+        self._ignored_until[peer] = time.monotonic() + seconds
+        self._failures[peer] += 1
         self.offers.pop(peer, None)
+
+    def start_afresh(self) -> None:
+        for each in (self.offers, self._ignored_until, self._failures):
+            each.clear()
+
+    async def _ask(self, client: Client, known: Chain) -> Offer:
+        handovers: list[Handover] = []
+        while True:
+            request = pb.OfferRequest(
+                round=known.height.round,
+                pass_number=known.height.pass_number,
+                credential=pb.Credential.FromString(self.credential),
+            )
+            if not (reply := await client.offer(request)).handovers:
+                return replace(await asyncio.to_thread(read_offer, known, reply), handovers=handovers)
+            known, more = await asyncio.to_thread(follow, known, reply.handovers)
+            handovers += more
 
 
 def _content(offer: Offer) -> object:

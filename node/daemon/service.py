@@ -1,6 +1,7 @@
 """What this node answers when a peer calls."""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import TypeVar
@@ -15,10 +16,12 @@ from dgrpo.node.swarm.messages import Height, Reason, Refused
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
 MAX_COMMITS = 32
+# The latest callers that may join but have not yet. They are not crowded out by strangers.
+MAX_GUESTS = 16
 # A running node calls every second, and a restart takes longer than this.
 KEY_IN_USE_SECONDS = 3.0
 
-Part = TypeVar("Part", pb.Signed, pb.Commit)
+Part = TypeVar("Part", pb.Signed, pb.Commit, pb.Step)
 
 
 def within(parts: Iterable[Part], byte_limit: int, count_limit: int) -> Iterator[Part]:
@@ -38,6 +41,7 @@ class SwarmService:
         self._inbox = inbox
         self._ledger = ledger
         self._shelf = shelf
+        self._guests: deque[PeerId] = deque(maxlen=MAX_GUESTS)
         self._saw_height = saw_height
         self._instances: dict[PeerId, tuple[bytes, float]] = {}
 
@@ -45,7 +49,7 @@ class SwarmService:
         chain = self._inbox.chain
         if request.swarm != chain.genesis.swarm:
             raise Refused(Reason.OTHER_SWARM, "this node is in another swarm")
-        chain.roster.admit(caller, request.credential.SerializeToString())
+        self._admit(caller, request.credential)
         return pb.HelloReply(genesis=chain.genesis.encoded)
 
     def push(self, caller: PeerId, request: pb.PushRequest) -> pb.PushReply:
@@ -80,14 +84,17 @@ class SwarmService:
         theirs, landmark = self._reader_at(caller, request), self._offered()
         if landmark is None:
             return pb.OfferReply()
-        reply = self._ledger.offer(landmark.round, theirs)
+        limit = request_bytes(self._inbox.chain.genesis.manifest)
+        if handovers := list(within(self._ledger.handovers(theirs, landmark.round), limit, MAX_COMMITS)):
+            return pb.OfferReply(handovers=handovers)
+        reply = pb.OfferReply(start=self._ledger.step_at(landmark.round))
         if not self._inbox.chain.genesis.manifest.heterogeneous:
             reply.snapshot.CopyFrom(self._shelf.blobs[landmark.file].to_wire())
         return reply
 
     def fetch(self, caller: PeerId, request: pb.FetchRequest) -> pb.FetchReply:
         roster = self._inbox.chain.roster
-        roster.admit(caller, request.credential.SerializeToString())
+        self._admit(caller, request.credential)
         roster.require_not_evicted(caller, self._inbox.chain.height.round)
         genesis = roster.genesis
         # There, a member's model is its own.
@@ -98,16 +105,20 @@ class SwarmService:
         return pb.FetchReply(data=self._shelf.piece(request.chunk, request.offset))
 
     def knows(self, peer: PeerId) -> bool:
-        return self._inbox.chain.roster.knows(peer)
+        return self._inbox.chain.roster.knows(peer) or peer in self._guests
 
     def count_refusal(self, caller: PeerId, reason: Reason) -> None:
         self._inbox.count(caller, reason)
 
+    def _admit(self, caller: PeerId, credential: pb.Credential) -> None:
+        self._inbox.chain.roster.admit(caller, credential.SerializeToString())
+        if not self.knows(caller):
+            self._guests.append(caller)
+
     def _reader_at(self, caller: PeerId, request: pb.PullRequest | pb.OfferRequest) -> Height:
         """Whoever could join may read the ledger, since a node joins only once it has caught up."""
-        roster = self._inbox.chain.roster
-        roster.admit(caller, request.credential.SerializeToString())
-        roster.require_not_evicted(caller, request.round)
+        self._admit(caller, request.credential)
+        self._inbox.chain.roster.require_not_evicted(caller, request.round)
         if request.round >= 2**63:
             raise Refused(Reason.MALFORMED, "no ledger has such a round")
         return Height(request.round, request.pass_number)

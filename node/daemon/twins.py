@@ -6,8 +6,8 @@ from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.service import KEY_IN_USE_SECONDS
 from dgrpo.node.errors import InputError
+from dgrpo.node.swarm.anchors import vouch
 from dgrpo.node.swarm.identity import PeerId, short
-from dgrpo.node.swarm.quorum import tolerated_liars
 
 # For peers that neither answer nor fail.
 FIRST_WORD_SECONDS = 5.0
@@ -28,8 +28,10 @@ async def watch_for_twin(inbox: Inbox, gossip: Gossip) -> None:
 
 async def _require_no_witnesses(inbox: Inbox, gossip: Gossip) -> None:
     def witnesses() -> list[PeerId]:
-        found = [peer for peer, link in gossip.links.items() if link.key_in_use]
-        return found if len(found) > tolerated_liars(len(inbox.chain.members)) else []
+        members = inbox.chain.members
+        answering = {peer: link for peer, link in gossip.links.items() if link.latency and peer in members}
+        found = [peer for peer, link in answering.items() if link.key_in_use]
+        return found if vouch(len(found), len(answering), len(members)) else []
 
     # Peers remember a node's last run for a moment.
     if not await inbox.changes.until(lambda: not witnesses(), 3 * KEY_IN_USE_SECONDS):

@@ -9,7 +9,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.lab.replay import stored_pass
 from dgrpo.node.round.assembly import build_trainer, require_same_files
 from dgrpo.node.round.measures import RoundSummary
-from dgrpo.node.round.resuming import recall_evidence, resume
+from dgrpo.node.round.resuming import recall_evidence, resume, stored_weights
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.round.updating import apply_round
 from dgrpo.node.store.home import Home
@@ -33,10 +33,13 @@ def found_fork(
             raise InputError(
                 f"the node in {home.folder} has not entered a swarm, so there is nothing to fork"
             )
-        held = range(max(0, ledger.first_round() - 1), max(1, ledger.chain(genesis).height.round))
+        held = _forkable(home, ledger, genesis)
         round_number = held[-1] if round_number is None else round_number
         if round_number not in held:
-            raise InputError(f"--round {round_number}: this home has rounds {held[0]} to {held[-1]}")
+            raise InputError(
+                f"--round {round_number}: this home has rounds {held[0]} to {held[-1]}"
+                + ("; --keep-rounds and --keep-snapshots decide how far back that goes" if held[0] else "")
+            )
         manifest, new_local = _changed(genesis.manifest, round_number, settings, local)
         # First, so that a bad setting or file is named before the slow part.
         digests = build_trainer(manifest, new_local).digests
@@ -55,6 +58,16 @@ def found_fork(
     with open_ledger(new.ledger_file) as ledger:
         ledger.found(make_genesis(manifest, new.ensure_key(Key.generate()).peer_id, digests, origin))
     return origin
+
+
+def _forkable(home: Home, ledger: Ledger, genesis: Genesis) -> range:
+    end, first = max(1, ledger.chain(genesis).height.round), ledger.first_round()
+    if not first:
+        return range(end)
+    stored = [at for at, _ in stored_weights(home, ledger.landmarks()) if first - 1 <= at < end]
+    if not stored:
+        raise InputError(f"{home.folder} has no weights from which its pruned ledger leads on")
+    return range(min(stored), end)
 
 
 def _changed(

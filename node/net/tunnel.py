@@ -30,6 +30,7 @@ class Tunnel:
         self._folder = folder
         self._numbers = itertools.count()
         self._callers: dict[str, PeerId] = {}
+        self._inbound: dict[str, asyncio.StreamWriter] = {}
         self._bridges: set[asyncio.Task[None]] = set()
         self.server_target = f"unix:{folder / 'server'}"
         # Why the last attempt to reach each peer failed.
@@ -48,16 +49,16 @@ class Tunnel:
 
     async def accept_calls(self, is_known: Callable[[PeerId], bool]) -> None:
         async def accept(peer: PeerId, stream: Stream) -> None:
-            callers = list(self._callers.values())
-            strangers = sum(not is_known(caller) for caller in callers)
-            if callers.count(peer) >= STREAMS_PER_PEER or (
-                strangers >= STRANGER_STREAMS and not is_known(peer)
-            ):
+            if list(self._callers.values()).count(peer) >= STREAMS_PER_PEER:
                 stream[1].close()
                 return
+            # The oldest make way, or idle streams would keep every joiner out.
+            strangers = [name for name in self._inbound if not is_known(self._callers[name])]
+            for name in strangers[: max(0, len(strangers) + (not is_known(peer)) - STRANGER_STREAMS)]:
+                self._inbound.pop(name).close()
             # Each connection comes from a path of its own, which is how the server tells callers apart.
             path = self._folder / f"in-{next(self._numbers)}"
-            self._callers[path.name] = peer
+            self._callers[path.name], self._inbound[path.name] = peer, stream[1]
             self._bridge(self._carry_in(peer, path, stream))
 
         self._is_known = is_known
@@ -100,6 +101,7 @@ class Tunnel:
 
     def _forget_caller(self, path: Path) -> None:
         del self._callers[path.name]
+        self._inbound.pop(path.name, None)
         path.unlink(missing_ok=True)
 
     async def _carry_out(self, peer: PeerId, local: Stream) -> None:

@@ -115,7 +115,7 @@ class Learner:
         """With a new optimiser, which every member can make without taking anyone's word."""
         _, decay = self.optimiser.defaults["betas"]
         second_moment = (1 - decay) * floor**2 / sum(each.numel() for each in weights.values())
-        state = {}
+        state: dict[str, Tensor] = {}
         for name, each in weights.items():
             state |= {f"weights/{name}": each, f"step/{name}": torch.tensor(0.0)}
             # Expanded, so that only `restore` makes the copy.

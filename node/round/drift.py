@@ -21,7 +21,7 @@ PROBE_ROWS = 8
 FRESH_PROMPTS = 16
 # The likeliest tokens at a position, among which a margin can arise.
 CONTENDERS = 8
-# An anchor that other members accepted is refused here only if it is this many times over a limit.
+# An anchor that other members accepted is refused here only if it is this many times too far.
 DOUBTFUL_TIMES = 4
 
 
@@ -34,12 +34,12 @@ class Distance:
 
     def objection(self, manifest: Manifest, *, beyond_doubt: bool = False) -> str | None:
         """Why drift cannot explain an anchor that is this far."""
-        room = DOUBTFUL_TIMES if beyond_doubt else 1
-        if self.steps > (limit := room * manifest.anchor_steps):
+        if self.steps > (limit := manifest.anchor_steps * (DOUBTFUL_TIMES if beyond_doubt else 1)):
             return (
                 f"it is {self.steps:.2g} learning rates from this node's weights, and the limit is {limit:g}"
             )
-        if self.logit_gap > (limit := room * LARGEST_GAP * manifest.slack):
+        # Each member tries other prompts, so a liar could pass most and still fail one by any margin.
+        if not beyond_doubt and self.logit_gap > (limit := LARGEST_GAP * manifest.slack):
             return f"it changes a logit by {self.logit_gap:.2g}, and the limit is {limit:g}"
         return None
 

@@ -39,7 +39,7 @@ def resume(trainer: Trainer, home: Home, genesis: Genesis, rounds: range, landma
     """Returns the round that the weights are from, which is one of `rounds`."""
     # A heterogeneous node goes on from its own weights, whatever rounds it has skipped.
     oldest = 0 if genesis.manifest.heterogeneous else rounds.start
-    for round_number, path in sorted(_stored(home, landmarks), reverse=True):
+    for round_number, path in sorted(stored_weights(home, landmarks), reverse=True):
         if oldest <= round_number < rounds.stop:
             try:
                 restore(trainer, path, genesis.swarm)
@@ -80,7 +80,8 @@ def recall_evidence(trainer: Trainer, summary: RoundSummary) -> None:
     trainer.evidence.append(summary.evidence)
 
 
-def _stored(home: Home, landmarks: list[Landmark]) -> Iterator[tuple[int, Path]]:
+def stored_weights(home: Home, landmarks: list[Landmark]) -> Iterator[tuple[int, Path]]:
+    """Each file, with the round after which it holds the weights."""
     try:
         if home.checkpoint_file.exists():
             yield checkpoint_round(home.checkpoint_file), home.checkpoint_file

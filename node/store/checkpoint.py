@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from dgrpo.node.errors import Halt, InputError
+from dgrpo.node.errors import Halt, InputError, first_line
 from dgrpo.node.store.files import replacing
 
 VERSION = "1"
@@ -69,5 +69,5 @@ def _opened(path: Path) -> Iterator[tuple[Any, dict[str, str]]]:
             if (version := metadata.get("dgrpo_checkpoint")) != VERSION:
                 raise InputError(f"{path} has format version {version!r:.20}, and this dgrpo reads {VERSION}")
             yield file, metadata
-    except (SafetensorError, KeyError, ValueError, RuntimeError) as error:
-        raise unusable(path, f"is damaged ({error})") from None
+    except (SafetensorError, KeyError, ValueError, RuntimeError, TypeError, OverflowError) as error:
+        raise unusable(path, f"is damaged ({first_line(error):.200})") from None

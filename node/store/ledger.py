@@ -100,19 +100,18 @@ class Ledger:
         query = "SELECT round, file FROM landmarks WHERE file NOT NULL ORDER BY round DESC LIMIT ?"
         return list(map(Landmark._make, self._database.execute(query, (most,))))
 
-    def offer(self, round_number: int, since: Height) -> pb.OfferReply:
-        """Of a landmark, for a peer at that height."""
+    def handovers(self, since: Height, before: int) -> Iterator[pb.Step]:
         query = (
             "SELECT encoded FROM handovers WHERE (round, pass) >= (?, ?) AND round < ? ORDER BY round, pass"
         )
-        handovers = self._database.execute(query, (*since, round_number)).fetchall()
+        for (encoded,) in self._database.execute(query, (*since, before)):
+            yield parsed(pb.Step, encoded)
+
+    def step_at(self, landmark: int) -> pb.Step:
         (state,) = self._database.execute(
-            "SELECT state FROM landmarks WHERE round = ?", (round_number,)
+            "SELECT state FROM landmarks WHERE round = ?", (landmark,)
         ).fetchone()
-        return pb.OfferReply(
-            handovers=[parsed(pb.Step, encoded) for (encoded,) in handovers],
-            start=pb.Step(state=state, commit=next(self.commits(Height(round_number)), None)),
-        )
+        return pb.Step(state=state, commit=next(self.commits(Height(landmark)), None))
 
     def commits(self, start: Height) -> Iterator[pb.Commit]:
         query = "SELECT encoded FROM commits WHERE (round, pass) >= (?, ?) ORDER BY round, pass"
@@ -180,7 +179,7 @@ class Ledger:
     def _keep_handover(self, chain: Chain, commit: Commit) -> None:
         step = pb.Step(state=encode_state(chain), commit=replace(commit, contributions=()).to_wire())
         self._database.execute(
-            "INSERT INTO handovers VALUES (?, ?, ?)", (*chain.height, step.SerializeToString())
+            "INSERT OR REPLACE INTO handovers VALUES (?, ?, ?)", (*chain.height, step.SerializeToString())
         )
 
     def _keep_landmark(self, chain: Chain, file: str | None) -> None:

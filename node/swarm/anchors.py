@@ -50,5 +50,5 @@ def is_adopted(source: PeerId, outcomes: Outcomes, reports: Mapping[PeerId, Repo
 
 
 def vouch(backers: int, reports: int, members: int) -> bool:
-    """Whether this many of a block's reports are most of them, and include an honest one."""
+    """Whether this many members' reports are most of them, and include an honest one."""
     return backers > tolerated_liars(members) and 2 * backers > reports

@@ -1,6 +1,7 @@
 """A peer's offer of a later place to start from, checked against the roster that this node last knew."""
 
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from dgrpo.node.swarm.anchors import vouch
@@ -12,36 +13,47 @@ from dgrpo.node.swarm.records import anchor_in
 from dgrpo.node.swarm.states import decode_state, encode_state, require_vouched_state
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
+# A commit that changed the roster, without its contributions, and the chain before it.
+Handover = tuple[Chain, Commit]
+
 
 @dataclass(frozen=True)
 class Offer:
     # At the start of a round.
     chain: Chain
-    handovers: tuple[tuple[Chain, Commit], ...]
     # The weights before that round's update. None in a heterogeneous swarm, where each has its own.
     blob: Blob | None = None
     # What a snapshot's weights and optimiser must hash to. An anchor's chunks are named by the ledger.
     digests: bytes | None = None
+    # Those that led to it.
+    handovers: Sequence[Handover] = ()
+
+
+def follow(known: Chain, steps: Iterable[pb.Step]) -> tuple[Chain, list[Handover]]:
+    """Each roster vouches for the block that leads to the next. Raises Refused where one does not."""
+    handovers = []
+    for step in steps:
+        chain, commit = _proven(known, step)
+        known = chain.after(commit.block)
+        if known.members == chain.members:
+            raise Refused(Reason.MALFORMED, "a handover changes no member")
+        handovers.append((chain, Commit(commit.block, commit.precommits, ())))
+    return known, handovers
 
 
 def read_offer(known: Chain, reply: pb.OfferReply) -> Offer:
-    """Each roster vouches for the block that leads to the next. Raises Refused where one does not."""
-    handovers = []
-    for step in reply.handovers:
-        chain, commit = _proven(known, step)
-        known = chain.after(commit.block)
-        handovers.append((chain, Commit(commit.block, commit.precommits, ())))
+    """`known` is the chain after the last handover."""
     chain, commit = _proven(known, reply.start)
     if chain.refill or chain.height.round == 0:
         raise Refused(Reason.MALFORMED, "an offer does not start a round")
     chain.check_commit(commit)
     if chain.genesis.manifest.heterogeneous:
-        return Offer(chain, tuple(handovers))
+        return Offer(chain)
     if anchor := adopted_anchor(chain, commit):
-        return Offer(chain, tuple(handovers), anchor)
+        return Offer(chain, anchor)
     if (digests := vouched_digests(chain, commit)) is None:
         raise Refused(Reason.MALFORMED, "too few reports vouch for a snapshot")
-    return Offer(chain, tuple(handovers), Blob.from_wire(reply.snapshot), digests)
+    return Offer(chain, Blob.from_wire(reply.snapshot), digests)
 
 
 def adopted_anchor(chain: Chain, commit: Commit) -> Blob | None:
