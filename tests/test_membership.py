@@ -5,6 +5,7 @@ import shutil
 import signal
 import stat
 
+import pytest
 from nodes import SMALL, run, run_json, set_flags
 from trainers import lab_run
 
@@ -26,6 +27,7 @@ def last_line(node):
     return node.log.splitlines()[-1]
 
 
+@pytest.mark.faults
 def test_a_node_joins_late_survives_a_kill_and_leaves_politely(nodes):
     founder = nodes.start("founder", *set_flags(STEADY))
     founder.until(lambda status: status.round >= 3)

@@ -95,6 +95,7 @@ def test_real_nodes_evict_a_poisoner_on_evidence_that_an_outsider_can_check(tmp_
     assert (again.returncode, "evicted in round 3" in again.stderr) == (1, True)
 
 
+@pytest.mark.faults
 def test_a_suspended_member_is_refilled_for_is_not_struck_and_comes_back(nodes):
     settings = SMALL | {"min_members": 4, "grace": 2.0, "max_missed": 2}
     founder = nodes.start("founder", "--no-evaluate", *set_flags(settings))
