@@ -43,7 +43,9 @@ class Anchor(Text):
             torch.nn.functional.cross_entropy(*completion_logits(trainer.model, episodes, micro))
             for micro in pack(trainer.model, episodes, self.manifest.grpo.micro_batch_tokens)
         ]
-        parameters = dict(trainer.model.network.named_parameters())
+        parameters = {
+            name: each for name, each in trainer.model.network.named_parameters() if each.requires_grad
+        }
         gradients = torch.autograd.grad(losses, list(parameters.values()), materialize_grads=True)
         return {
             name: parameter.detach() - self.manifest.grpo.lr * gradient.sign()

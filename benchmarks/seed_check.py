@@ -4,14 +4,11 @@ python benchmarks/seed_check.py --preset smol --set task.data=FILE
 """
 
 import json
-import time
-from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Annotated
 
 import typer
+from stopwatch import Stopwatch
 
 from dgrpo.node.cli import options
 from dgrpo.node.round.assembly import build_trainer
@@ -24,18 +21,6 @@ from dgrpo.node.store.local import Local, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.deal import deal
 from dgrpo.node.swarm.records import encode_contribution
-
-
-class Stopwatch:
-    def __init__(self) -> None:
-        self.seconds: Counter[str] = Counter()
-
-    @contextmanager
-    def timing(self, step: str) -> Iterator[None]:
-        # CPU time, so that other work on the machine counts for little.
-        started = time.process_time()
-        yield
-        self.seconds[step] += time.process_time() - started
 
 
 def play_round(trainer: Trainer, round_number: int, members: list[str], watch: Stopwatch) -> None:
@@ -64,8 +49,8 @@ def main(
     watch = Stopwatch()
     for round_number in range(1, rounds + 1):
         play_round(trainer, round_number, [f"member-{each}" for each in range(nodes)], watch)
-    mean = {step: seconds / rounds for step, seconds in watch.seconds.items()}
-    # A member samples its own share, but checks everyone's and runs the whole update.
+    mean = watch.means(rounds)
+    # A member samples its own share, but checks the others' (here, its own too) and runs the whole update.
     steps = {"sample": mean["sample"] / nodes, "shape_and_rewards": mean["plain"], "update": mean["update"]}
     added = mean["seed"] - mean["plain"]
     print(json.dumps({"seconds": steps | {"seed_check": added}, "overhead": added / sum(steps.values())}))

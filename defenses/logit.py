@@ -3,14 +3,13 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.policy.choice import NEAR_TIE, candidate_edge
-from dgrpo.node.policy.packing import Episode, completion_logits, pack
+from dgrpo.node.policy.packing import Episode
+from dgrpo.node.policy.prefills import scoring_readouts
 from dgrpo.node.round.drills import Case, DefenseContext
-
-# Bounds the memory of the logits. It does not change a verdict.
-PASS_TOKENS = 2048
 
 
 class Logit:
@@ -35,12 +34,17 @@ class Logit:
     def accepts(self, cases: Sequence[Case]) -> list[bool]:
         episodes = list(dict.fromkeys(Episode(case.prompt, case.tokens) for case in cases))
         plausible = {}
-        for micro in pack(self._model, episodes, PASS_TOKENS):
-            logits_TV, targets_T = completion_logits(self._model, episodes, micro)
-            scaled_TV = logits_TV.float() / self._sampling.temperature
-            edge_T = candidate_edge(scaled_TV, self._sampling, self._tolerance)[:, 0]
-            inside_T = scaled_TV.gather(1, targets_T[:, None])[:, 0] >= edge_T - self._tolerance
-            lengths = [len(episodes[index].completion) for index in micro.order]
-            for index, inside in zip(micro.order, inside_T.split(lengths), strict=True):
+        for order, readout in scoring_readouts(self._model, episodes):
+            targets_T = self._model.tensor([token for index in order for token in episodes[index].completion])
+            inside_T = torch.cat(
+                [self._inside(logits_TV, targets_T[chunk]) for chunk, logits_TV in readout.chunks()]
+            )
+            lengths = [len(episodes[index].completion) for index in order]
+            for index, inside in zip(order, inside_T.split(lengths), strict=True):
                 plausible[episodes[index]] = bool(inside.all())
         return [plausible[Episode(case.prompt, case.tokens)] for case in cases]
+
+    def _inside(self, logits_TV: Tensor, targets_T: Tensor) -> Tensor:
+        scaled_TV = logits_TV.float() / self._sampling.temperature
+        edge_T = candidate_edge(scaled_TV, self._sampling, self._tolerance)[:, 0]
+        return scaled_TV.gather(1, targets_T[:, None])[:, 0] >= edge_T - self._tolerance

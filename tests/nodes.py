@@ -25,6 +25,21 @@ def set_flags(settings):
     return [f"--set={key}={json.dumps(value)}" for key, value in settings.items()]
 
 
+def slowed(times, only=""):
+    """A patch for a node whose computing, or one job of it, takes that many times its CPU time."""
+    return f"""
+import time
+from dgrpo.node.daemon.worker import Worker
+def slowly(job, *given, **named):
+    wall, cpu = time.monotonic(), time.thread_time()
+    done = job(*given, **named)
+    if job.__name__ != "build_trainer" and {only!r} in job.__name__:
+        time.sleep(max(0, wall + {times} * (time.thread_time() - cpu) - time.monotonic()))
+    return done
+Worker.run = lambda self, *given, run=Worker.run, **named: run(self, slowly, *given, **named)
+"""
+
+
 def run(*arguments, timeout=PATIENCE, **options):
     command = [COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)

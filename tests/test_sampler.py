@@ -13,7 +13,7 @@ from scipy.stats import chisquare
 from tokenizers.processors import TemplateProcessing
 from trainers import ARCHITECTURES, random_model, small_trainer, tiny_model
 
-from dgrpo.node.policy import sampler
+from dgrpo.node.policy import decoders, sampler
 from dgrpo.node.policy.choice import choose
 from dgrpo.node.policy.noise import gumbel_noise
 from dgrpo.node.policy.sampler import Request, sample
@@ -103,12 +103,12 @@ def test_near_ties_make_the_tokens_proof_against_rounding(monkeypatch):
     requests = [Request((5, 6), derived_seed(index)) for index in range(500)]
     exact = sample(model, requests, sampling)
 
-    class Rounding(sampler.CachedDecoder):
+    class Rounding(decoders.CachedDecoder):
         def advance(self, *arguments):
             super().advance(*arguments)
             self.logits_RV = self.logits_RV + (torch.rand_like(self.logits_RV) - 0.5) * 8e-4
 
-    monkeypatch.setattr(sampler, "CachedDecoder", Rounding)
+    monkeypatch.setattr(decoders, "CachedDecoder", Rounding)
     assert sample(model, requests, sampling) == exact
     monkeypatch.setattr(sampler, "choose", lambda *given: (choose(*given).tokens_R, np.zeros(0, dtype=bool)))
     assert sample(model, requests, sampling) != exact

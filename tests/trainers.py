@@ -6,8 +6,9 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from dgrpo.node.lab.run import run_lab
 from dgrpo.node.lab.scenario import Scenario
-from dgrpo.node.policy.loading import load_model, with_shortcuts
+from dgrpo.node.policy.loading import load_model
 from dgrpo.node.policy.model import Model
+from dgrpo.node.policy.shortcuts import with_shortcuts
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.store.local import Local, published
@@ -15,13 +16,14 @@ from dgrpo.node.store.manifest_file import resolve_manifest
 
 _ATTENTION = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4, "intermediate_size": 48}
 _GROUPED = {**_ATTENTION, "num_key_value_heads": 2}
-# Rotary, learned and ALiBi positions, a sliding window, experts, and no attention at all.
+# Rotary, learned and ALiBi positions, a sliding window, experts, capped logits, and no attention at all.
 ARCHITECTURES = {
     "llama": _GROUPED,
     "qwen2": _GROUPED,
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "mistral": {**_GROUPED, "sliding_window": 8},
     "mixtral": {**_GROUPED, "num_local_experts": 4},
+    "gemma2": {**_GROUPED, "head_dim": 8},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }

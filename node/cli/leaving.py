@@ -63,8 +63,8 @@ def fork(
     """Found a new swarm on the weights of an agreed round. The old home is left as it is."""
     settings = options.flag_settings(assignments)
     require_valid(settings)
-    if "model.name" in settings:
-        raise InputError("a fork goes on with the same model, so it cannot set model.name")
+    if fixed := [key for key in settings if key.startswith(("model.", "lora."))]:
+        raise InputError(f"a fork goes on with the same weights, so it cannot set {fixed[0]}")
     home = Home(user_path(home_folder).absolute())
     if not home.ledger_file.is_file():
         raise InputError(f"there is no ledger to fork at {home.ledger_file}")

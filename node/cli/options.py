@@ -1,17 +1,20 @@
 """Flags that several commands take, and the manifest that they add up to."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from typer import Option
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
+from dgrpo.node.policy.settings import Engine, Memory
 from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.store.manifest_file import parse_assignments, parse_names
 from dgrpo.node.swarm.manifest import bad_value
 from dgrpo.node.swarm.presets import DEFAULT_PRESET, PRESETS
+
+Settings = TypeVar("Settings", bound=BaseModel)
 
 DEFAULT_HOME = Path("~/.dgrpo")
 
@@ -41,6 +44,15 @@ JudgeAssignments = Annotated[
         "--judge", metavar="KEY=VALUE", help=f"This machine's judge: {', '.join(LocalJudge.model_fields)}."
     ),
 ]
+MemoryAssignments = Annotated[
+    list[str] | None,
+    Option(
+        "--memory", metavar="KEY=VALUE", help=f"Trade speed for memory: {', '.join(Memory.model_fields)}."
+    ),
+]
+EngineName = Annotated[
+    Engine | None, Option("--engine", help="The sampler. `auto` is vLLM on CUDA, if it is installed.")
+]
 Device = Annotated[str, Option("--device", metavar="NAME", help="auto, cpu, mps, cuda or cuda:N.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
@@ -55,13 +67,25 @@ def flag_settings(
 
 
 def local_judge(assignments: list[str] | None) -> LocalJudge:
-    given = {
-        key.strip(): value.strip() for key, _, value in (each.partition("=") for each in assignments or [])
-    }
+    given = _pairs(assignments)
     if given.get("model") and (folder := user_path(given["model"])).is_dir():
         # A resumed node may be started from another folder.
         given["model"] = str(folder.absolute())
+    return _validated(LocalJudge, given, "--judge")
+
+
+def local_memory(assignments: list[str] | None) -> Memory:
+    return _validated(Memory, _pairs(assignments), "--memory")
+
+
+def _pairs(assignments: list[str] | None) -> dict[str, str]:
+    return {
+        key.strip(): value.strip() for key, _, value in (each.partition("=") for each in assignments or [])
+    }
+
+
+def _validated(kind: type[Settings], given: dict[str, str], flag: str) -> Settings:
     try:
-        return LocalJudge.model_validate(given)
+        return kind.model_validate(given)
     except ValidationError as error:
-        raise InputError(f"--judge: {bad_value(error)}") from None
+        raise InputError(f"{flag}: {bad_value(error)}") from None

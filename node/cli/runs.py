@@ -16,6 +16,7 @@ from dgrpo.node.cli.terminal import showing_progress
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.results import mean_result
 from dgrpo.node.lab.scenario import make_scenario
+from dgrpo.node.policy.settings import Engine
 from dgrpo.node.store.local import Local
 from dgrpo.node.store.manifest_file import parse_names, read_settings, with_full_paths, write_manifest
 from dgrpo.node.swarm.manifest import MAX_MEMBERS, Manifest
@@ -47,6 +48,8 @@ def swarm(
     rounds: options.Rounds = None,
     threads: options.Threads = 1,
     device: options.Device = "auto",
+    engine: options.EngineName = None,
+    memory: options.MemoryAssignments = None,
     judge: options.JudgeAssignments = None,
     out: Out = None,
     as_json: options.AsJson = False,
@@ -63,7 +66,9 @@ def swarm(
         models=parse_names(models),
     )
     options.local_judge(judge)
+    options.local_memory(memory)
     flags = [f"--threads={threads}", f"--device={device}", *(f"--judge={each}" for each in judge or [])]
+    flags += [f"--engine={engine or Engine.AUTO}", *(f"--memory={each}" for each in memory or [])]
     with nullcontext(out) if out else TemporaryDirectory(prefix="dgrpo-swarm-") as folder:
         local_swarm = LocalSwarm(scenario, _keep_manifest(Path(folder), scenario.manifest), flags)
         log.info("starting %d %s in %s", nodes, "node" if nodes == 1 else "nodes", folder)
@@ -85,6 +90,8 @@ def lab(
     rounds: options.Rounds = None,
     threads: options.Threads = 1,
     device: options.Device = "auto",
+    engine: options.EngineName = None,
+    memory: options.MemoryAssignments = None,
     judge: options.JudgeAssignments = None,
     out: Out = None,
     as_json: options.AsJson = False,
@@ -101,7 +108,18 @@ def lab(
         attackers=attackers,
         models=parse_names(models),
     )
-    local = Local(device=device, threads=threads, judge=options.local_judge(judge))
+    # A process has room for one vLLM.
+    if seeds == 1 and not models:
+        engine = engine or Engine.AUTO
+    elif engine in (Engine.VLLM, Engine.AUTO):
+        raise InputError("one process runs one vLLM, so --seeds and --models need --engine transformers")
+    local = Local(
+        device=device,
+        threads=threads,
+        engine=engine,
+        memory=options.local_memory(memory),
+        judge=options.local_judge(judge),
+    )
     manifest = scenario.manifest
     if out:
         _keep_manifest(out, manifest)

@@ -62,6 +62,8 @@ def start(
     precision: Annotated[
         Precision | None, Option(help="Of the sampler. Below float32, the swarm needs some slack.")
     ] = None,
+    engine: options.EngineName = None,
+    memory: options.MemoryAssignments = None,
     keep_rounds: Annotated[
         int | None,
         Option(min=0, metavar="N", help="Of the ledger. The default is 5000; 0 keeps all, for `replay`."),
@@ -87,7 +89,14 @@ def start(
         genesis = _stored_genesis(home)
         if genesis and invite and invite.swarm != genesis.swarm:
             raise InputError(f"{home.folder} belongs to another swarm; give this node its own --home")
-        local = Local(device=device, threads=threads, precision=precision, judge=options.local_judge(judge))
+        local = Local(
+            device=device,
+            threads=threads,
+            precision=precision,
+            engine=engine,
+            memory=options.local_memory(memory),
+            judge=options.local_judge(judge),
+        )
         remembered = home.remembered() if genesis else Remembered()
         kept = {"rounds": keep_rounds, "snapshots": keep_snapshots}
         plan = Plan(

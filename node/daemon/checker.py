@@ -4,12 +4,12 @@ from collections.abc import Awaitable, Callable, Sequence
 
 from dgrpo.node.daemon.worker import Worker
 from dgrpo.node.errors import Halt
-from dgrpo.node.round.checking import check, falsehood
+from dgrpo.node.round.checking import check, falsehood, without_verifiers
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.blocks import Block, Commit
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.deal import Deal
-from dgrpo.node.swarm.identity import short
+from dgrpo.node.swarm.identity import PeerId, short
 from dgrpo.node.swarm.messages import Signed
 from dgrpo.node.swarm.outcome import Outcomes
 from dgrpo.node.swarm.records import Verdict
@@ -27,6 +27,11 @@ class Checker:
         self._worker = worker
         self.deal = deal
         self._verdicts: dict[bytes, Verdict] = {}
+        self._own: tuple[PeerId, bytes] | None = None
+
+    def trust(self, me: PeerId, body: bytes) -> None:
+        """This member has just sampled it, so it need not read it again."""
+        self._own = (me, body)
 
     async def for_report(self, contribution: Signed) -> Verdict:
         verdict = await self._verdict(contribution)
@@ -41,8 +46,13 @@ class Checker:
     async def _verdict(self, contribution: Signed) -> Verdict:
         if contribution.id not in self._verdicts:
             sender = contribution.signer
+            trainer = (
+                without_verifiers(self._trainer)
+                if self._own == (sender, contribution.body)
+                else self._trainer
+            )
             self._verdicts[contribution.id] = await self._worker.run(
-                check, self._trainer, sender, self.deal[sender], contribution.body
+                check, trainer, sender, self.deal[sender], contribution.body
             )
         return self._verdicts[contribution.id]
 

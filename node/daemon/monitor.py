@@ -125,4 +125,6 @@ class Monitor:
             addresses=self._network.directory.known.get(peer, []),
             drift=self.drift.get(peer),
             delayed_seconds=self._network.tunnel.allowance(peer, calling=True).delayed_seconds,
+            share=self._inbox.chain.progress.owners.count(peer),
+            speed=self._inbox.chain.speeds.get(peer),
         )

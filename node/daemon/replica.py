@@ -7,6 +7,7 @@ from pathlib import Path
 
 from dgrpo.node.daemon.checker import AnchorCheck, Checker
 from dgrpo.node.daemon.monitor import Monitor
+from dgrpo.node.daemon.pace import Pace
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.daemon.startup import Member
 from dgrpo.node.round import resuming
@@ -48,8 +49,7 @@ class Replica:
         # The last round applied, and the weights after it.
         self.round = 0
         self.weights_digest = b""
-        # How fast it last sampled.
-        self.seconds_per_slot = 0.0
+        self.pace = Pace()
 
     async def restore(self, last_agreed: int) -> None:
         for round_number, stored in self._ledger.evaluations().items():
@@ -73,6 +73,12 @@ class Replica:
 
     def checker(self, chain: Chain, anchors: AnchorCheck | None = None) -> Checker:
         return Checker(self._checking, self.worker, chain.deal(len(self.trainer.dataset.training)), anchors)
+
+    async def optimiser_digest(self) -> bytes:
+        """Only where it vouches for a snapshot, since hashing it takes some 4% of a round."""
+        if self.round % self.trainer.manifest.snapshot_every:
+            return b""
+        return await self.worker.run(self.trainer.learner.optimiser_digest)
 
     def vouched_file(self, chain: Chain, commit: Commit) -> str | None:
         """Of the weights at the start of the commit's round, if a joiner may start from them."""

@@ -5,7 +5,7 @@ import itertools
 import json
 import logging
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from dgrpo.node.daemon.plan import DEFAULT_LISTEN, Plan
 from dgrpo.node.daemon.transfer import Transfer
@@ -14,13 +14,13 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.network import Network, open_network
 from dgrpo.node.net.rpc import Denied, open_client
+from dgrpo.node.policy.settings import Engine
 from dgrpo.node.round.assembly import attack_to_run, build_trainer, require_same_files
 from dgrpo.node.round.drills import Attack
 from dgrpo.node.round.resuming import starts_from_origin
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.home import Home, Remembered
 from dgrpo.node.store.ledger import Ledger, open_ledger
-from dgrpo.node.store.local import Precision
 from dgrpo.node.store.shelf import ORIGIN
 from dgrpo.node.store.weights_file import largest_file
 from dgrpo.node.swarm.blobs import PIECE_BYTES
@@ -68,7 +68,9 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
 
     async def load(manifest: Manifest) -> Trainer:
         plan.require_fit(manifest)
-        return await worker.run(build_trainer, manifest, plan.local)
+        return await worker.run(
+            build_trainer, manifest, replace(plan.local, engine=plan.local.engine or Engine.AUTO)
+        )
 
     if stored:
         genesis, trainer, network = stored, await load(stored.manifest), await connect(stored.swarm)
@@ -98,7 +100,9 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
         defenses=plan.local.defenses,
         judge=plan.local.judge,
         digests=dict(trainer.digests),
-        precision=plan.local.precision or Precision.FLOAT32,
+        precision=plan.local.precision,
+        engine=plan.local.engine,
+        memory=plan.local.memory,
         reach=plan.reach,
         retention=plan.retention,
         listen=network.host.listen,

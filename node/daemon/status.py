@@ -32,6 +32,9 @@ class PeerStatus(BaseModel):
     drift: float | None = None
     # How long its calls have been held back for being over the rate limit.
     delayed_seconds: float = 0.0
+    # Its slots in the open pass, and the slots an hour that the ledger records for it.
+    share: int = 0
+    speed: int | None = None
 
 
 class Status(BaseModel):

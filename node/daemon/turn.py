@@ -15,8 +15,8 @@ from dgrpo.node.daemon.voice import Voice
 from dgrpo.node.round.contributing import contribute
 from dgrpo.node.round.drills import Attack, reported_verdicts
 from dgrpo.node.swarm.identity import PeerId
-from dgrpo.node.swarm.messages import Kind, Signed
-from dgrpo.node.swarm.records import Report, Verdict, encode_contribution, encode_report
+from dgrpo.node.swarm.messages import Kind, Refused, Signed
+from dgrpo.node.swarm.records import Report, Verdict, encode_contribution, encode_report, speed_in
 from dgrpo.node.swarm.refill import MAX_RESTARTS
 from dgrpo.node.swarm.states import state_digest
 
@@ -60,8 +60,14 @@ class Turn:
         share, started = self.checker.deal[self.inbox.me], time.monotonic()
         completions = await self.replica.worker.run(contribute, self.replica.trainer, share, self.attack)
         if share:
-            self.replica.seconds_per_slot = (time.monotonic() - started) / len(share)
-        self.voice.say(Kind.CONTRIBUTION, encode_contribution(completions, *await self.anchoring.claims()))
+            self.replica.pace.sampled(len(share), time.monotonic() - started)
+        elif not self.inbox.chain.refill:
+            self.replica.pace.idled()
+        speed = self.replica.pace.speed if self._shares_by_speed else 0
+        body = encode_contribution(completions, *await self.anchoring.claims(), speed=speed)
+        if not self.attack:
+            self.checker.trust(self.inbox.me, body)
+        self.voice.say(Kind.CONTRIBUTION, body)
 
     async def _check_arrivals(self) -> dict[PeerId, Verdict]:
         pool, chain = self.inbox.pool, self.inbox.chain
@@ -89,7 +95,7 @@ class Turn:
     async def _report(self, verdicts: dict[PeerId, Verdict]) -> None:
         pool = self.inbox.pool
         if not self.voice.has_said(Kind.REPORT):
-            optimiser_digest = await self.replica.worker.run(self.replica.trainer.learner.optimiser_digest)
+            optimiser_digest = await self.replica.optimiser_digest()
             checked = {sender: pool.firsts(Kind.CONTRIBUTION)[sender] for sender in verdicts}
             offered = checked.get(pool.chain.anchor_source or "")
             report = Report(
@@ -99,6 +105,7 @@ class Turn:
                 state_digest(pool.chain),
                 await self.anchoring.drift(checked.values()),
                 offered.digest if offered and await self.anchoring.accepts(offered) else b"",
+                tuple(_speed(checked.get(each)) for each in pool.chain.members if self._shares_by_speed),
             )
             self.voice.say(Kind.REPORT, encode_report(report))
         self.monitor.waiting(lambda: self._awaiting("reports", pool.firsts(Kind.REPORT)))
@@ -110,6 +117,10 @@ class Turn:
         self.monitor.waiting(lambda: self._awaiting("agreement", pool.latest_voters()))
         await Ballot(self.inbox, pool.agreement, self.voice, self.checker).run()
 
+    @property
+    def _shares_by_speed(self) -> bool:
+        return self.inbox.chain.genesis.manifest.shares == "speed"
+
     def _sampling_time(self) -> float:
         """For the round's largest share, at the pace at which this member last sampled."""
         manifest, shares = self.inbox.chain.genesis.manifest, self.checker.deal.values()
@@ -117,9 +128,16 @@ class Turn:
         if manifest.drills:
             # A drill leaves DoS the time to draw its samples for each of its prompts.
             draws += [manifest.attack.samples * len({slot.prompt for slot in share}) for share in shares]
-        return max(draws) * self.replica.seconds_per_slot
+        return max(draws) * self.replica.pace.seconds_per_slot
 
     def _awaiting(self, what: str, heard: Collection[PeerId]) -> str:
         chain = self.inbox.chain
         absent = self.monitor.names(peer for peer in chain.members if peer not in heard)
         return f"round {chain.height.round} is waiting for {what}" + (f" from {absent}" if absent else "")
+
+
+def _speed(contribution: Signed | None) -> int:
+    try:
+        return speed_in(contribution.body) if contribution else 0
+    except Refused:
+        return 0

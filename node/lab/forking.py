@@ -27,6 +27,8 @@ _FILES = {"task.data": "data", "task.eval_data": "eval_data"}
 def found_fork(
     home: Home, new: Home, round_number: int | None, settings: Mapping[str, Any], local: Local
 ) -> Origin:
+    # Nothing is sampled here.
+    local = replace(local, engine=None)
     with open_ledger(home.ledger_file, writable=False) as ledger:
         genesis = ledger.genesis()
         if genesis is None:
@@ -51,6 +53,8 @@ def found_fork(
     new.remember(
         **{name: getattr(new_local, name) for name in ("data", "eval_data", "model", "threads", "judge")},
         precision=old.precision,
+        engine=old.engine,
+        memory=old.memory,
         retention=old.retention,
         # Announced addresses name the old home's port.
         reach=old.reach.model_copy(update={"announce": ()}),

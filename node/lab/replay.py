@@ -85,7 +85,7 @@ def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSu
     if max([*recorded, *saved], default=0) >= max(1, end.height.round):
         raise damaged(end.height.round, "its commit is missing")
 
-    trainer = build_trainer(genesis.manifest, local)
+    trainer = build_trainer(genesis.manifest, replace(local, engine=None))
     require_same_files(trainer, genesis.digests)
     if genesis.origin and starts_from_origin(trainer, genesis):
         _named_file(home, ORIGIN, genesis.origin.weights, 0)

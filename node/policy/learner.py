@@ -13,13 +13,18 @@ from torch import Tensor
 from dgrpo.node.grpo.advantages import group_advantages
 from dgrpo.node.grpo.objective import clipped_loss, kl_estimate, sequence_mean_weights
 from dgrpo.node.policy.model import Model, Tokens
-from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits, pack
-from dgrpo.node.policy.prefills import PASS_TOKENS
+from dgrpo.node.policy.packing import Episode, MicroBatch, completion_readout, pack
+from dgrpo.node.policy.recomputing import recomputing
+from dgrpo.node.policy.settings import if_memory_runs_out
 from dgrpo.node.swarm.manifest import GrpoSettings
 
 # A new Adam takes a full step on a gradient that is only rounding error, and members round differently.
 # So a restarted one begins as if it had seen an even gradient of this norm.
 RESTART_FLOOR = 0.1
+# Lifts float16's gradients above its underflow. After an overflow the passes are run again with the next.
+FLOAT16_SCALES = (2.0**14, 2.0**7, 1.0)
+
+NO_ROOM = "choose a larger --device, or fork with a lower grpo.micro_batch_tokens"
 
 
 @dataclass(frozen=True)
@@ -39,21 +44,44 @@ class Update:
     gradient_norm: float = 0.0
 
 
+@dataclass
+class Lesson:
+    """A micro-batch, with what the loss needs for each of its tokens."""
+
+    episodes: Sequence[Episode]
+    micro: MicroBatch
+    advantages_T: Tensor
+    weights_T: Tensor
+    reference_T: Tensor | None
+    # From the first pass, which runs on the weights that sampled the batch.
+    old_T: Tensor | None = None
+
+
 class Learner:
     def __init__(self, model: Model, settings: GrpoSettings, temperature: float) -> None:
         self.model = model
+        # 0 as loaded, and greater after anything that may have changed the weights.
+        self.version = 0
         self._settings = settings
         self._temperature = temperature
-        self._parameters = dict(model.network.named_parameters())
+        self._parameters = {
+            name: each for name, each in model.network.named_parameters() if each.requires_grad
+        }
         self.optimiser = torch.optim.Adam(self._parameters.values(), lr=settings.lr)
-        self._reference = replace(model, network=copy.deepcopy(model.network)) if settings.kl else None
+        frozen = {id(each): each for each in model.network.parameters() if not each.requires_grad}
+        self._reference = (
+            replace(model, network=copy.deepcopy(model.network, frozen)) if settings.kl else None
+        )
 
     def update(self, batch: Sequence[Group]) -> Update:
+        advice = self.model.memory.less("activations") if self.model.memory.activations else NO_ROOM
+        with if_memory_runs_out("updating", advice):
+            return self._update(batch)
+
+    def _update(self, batch: Sequence[Group]) -> Update:
         if self._settings.min_probability:
-            batch = without_foreign_losers(
-                self.model, batch, self._settings.min_probability, self._temperature
-            )
-        self.model.prefills.clear()
+            batch = without_foreign_losers(self.model, batch, self._settings, self._temperature)
+        self._weights_change()
         # A completion that was sampled several times is computed once, and counts that many times.
         copies: Counter[tuple[Episode, float]] = Counter()
         groups_with_signal = 0
@@ -67,36 +95,47 @@ class Learner:
         if not copies:
             return Update()
 
-        episodes, advantages = zip(*copies, strict=True)
-        counts = list(copies.values())
-        micro_batches = pack(self.model, episodes, self._settings.micro_batch_tokens)
-        sequences = sum(len(group.completions) for group in batch)
-        with torch.no_grad():
-            references = [
-                self._logprobs(self._reference, episodes, micro) if self._reference else None
-                for micro in micro_batches
-            ]
-        sampled_with: dict[int, Tensor] = {}
+        lessons = self._lessons(copies, sum(len(group.completions) for group in batch))
         steps, loss, norm = 0, 0.0, 0.0
         for _ in range(self._settings.updates):
-            loss = 0.0
-            for number, (micro, reference_T) in enumerate(zip(micro_batches, references, strict=True)):
-                lengths_S = self.model.tensor([len(episodes[index].completion) for index in micro.order])
-                advantages_S = self.model.tensor([advantages[index] for index in micro.order])
-                counts_S = self.model.tensor([counts[index] for index in micro.order])
-                logprobs_T = self._logprobs(self.model, episodes, micro)
-                # The first pass runs on the weights that sampled the batch.
-                old_T = sampled_with.setdefault(number, logprobs_T.detach())
-                advantages_T = advantages_S.repeat_interleave(lengths_S)
-                losses_T = clipped_loss(logprobs_T, old_T, advantages_T, self._settings.clip)
-                if reference_T is not None:
-                    losses_T = losses_T + self._settings.kl * kl_estimate(logprobs_T, reference_T)
-                micro_loss = (losses_T * sequence_mean_weights(lengths_S, counts_S, sequences)).sum()
-                micro_loss.backward()
-                loss += micro_loss.item()
-            if (stepped := self._step()) is not None:
-                steps, norm = steps + 1, stepped
+            for scale in FLOAT16_SCALES if self._settings.precision == "float16" else (1.0,):
+                loss = sum(self._backward(lesson, scale) for lesson in lessons)
+                if (stepped := self._step(scale)) is not None:
+                    steps, norm = steps + 1, stepped
+                    break
         return Update(groups_with_signal, steps, self._settings.updates - steps, loss, norm)
+
+    @torch.no_grad()
+    def _lessons(self, copies: Counter[tuple[Episode, float]], sequences: int) -> list[Lesson]:
+        episodes, advantages = zip(*copies, strict=True)
+        counts, lessons = list(copies.values()), []
+        for micro in pack(self.model, episodes, self._settings.micro_batch_tokens):
+            lengths_S = self.model.tensor([len(episodes[index].completion) for index in micro.order])
+            advantages_S = self.model.tensor([advantages[index] for index in micro.order])
+            counts_S = self.model.tensor([counts[index] for index in micro.order])
+            lessons.append(
+                Lesson(
+                    episodes,
+                    micro,
+                    advantages_S.repeat_interleave(lengths_S),
+                    sequence_mean_weights(lengths_S, counts_S, sequences),
+                    self._logprobs(self._reference, episodes, micro) if self._reference else None,
+                )
+            )
+        return lessons
+
+    def _backward(self, lesson: Lesson, scale: float) -> float:
+        """Adds to the gradient, and returns the loss."""
+        with recomputing(self.model, lesson.micro.tokens(lesson.episodes)):
+            logprobs_T = self._logprobs(self.model, lesson.episodes, lesson.micro)
+        if lesson.old_T is None:
+            lesson.old_T = logprobs_T.detach()
+        losses_T = clipped_loss(logprobs_T, lesson.old_T, lesson.advantages_T, self._settings.clip)
+        if lesson.reference_T is not None:
+            losses_T = losses_T + self._settings.kl * kl_estimate(logprobs_T, lesson.reference_T)
+        loss = (losses_T * lesson.weights_T).sum()
+        (loss * scale).backward()
+        return loss.item()
 
     def weights_digest(self) -> bytes:
         return tensors_digest(self._parameters.items())
@@ -146,7 +185,7 @@ class Learner:
         return shapes == wanted and all(each.dtype == torch.float32 for each in state.values())
 
     def restore(self, state: dict[str, Tensor]) -> None:
-        self.model.prefills.clear()
+        self._weights_change()
         places = {name: place for place, name in enumerate(self._parameters)}
         moments: dict[int, dict[str, Tensor]] = {}
         for key, tensor in state.items():
@@ -159,12 +198,22 @@ class Learner:
                 )
         self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})
 
-    def _logprobs(self, model: Model, episodes: Sequence[Episode], micro: MicroBatch) -> Tensor:
-        logits_TV, targets_T = completion_logits(model, episodes, micro)
-        return (logits_TV.float() / self._temperature).log_softmax(-1).gather(1, targets_T[:, None])[:, 0]
+    def _weights_change(self) -> None:
+        self.version += 1
+        self.model.prefills.clear()
 
-    def _step(self) -> float | None:
+    def _logprobs(self, model: Model, episodes: Sequence[Episode], micro: MicroBatch) -> Tensor:
+        dtype = getattr(torch, self._settings.precision)
+        # Without the cache of cast weights, which would be a second copy of the model.
+        with torch.autocast(model.network.device.type, dtype, dtype != torch.float32, cache_enabled=False):
+            readout, targets_T = completion_readout(model, episodes, micro)
+            return readout.logprobs(targets_T, self._temperature)
+
+    def _step(self, scale: float) -> float | None:
         """The gradient's norm, or None if it was not finite and so was not applied."""
+        for parameter in self._parameters.values() if scale != 1 else ():
+            if parameter.grad is not None:
+                parameter.grad /= scale
         limit = self._settings.max_grad_norm or torch.inf
         norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit)
         if norm.isfinite():
@@ -182,7 +231,7 @@ class Learner:
 
 @torch.no_grad()
 def without_foreign_losers(
-    model: Model, batch: Sequence[Group], min_probability: float, temperature: float
+    model: Model, batch: Sequence[Group], settings: GrpoSettings, temperature: float
 ) -> list[Group]:
     """Pushing down what the model would never write has no end, and drags down the text around it."""
     losers = [
@@ -192,14 +241,14 @@ def without_foreign_losers(
         if reward < max(group.rewards)
     ]
     episodes, foreign = list(dict.fromkeys(losers)), set()
-    for micro in pack(model, episodes, PASS_TOKENS):
-        logits_TV, targets_T = completion_logits(model, episodes, micro)
-        chances_T = (logits_TV.float() / temperature).softmax(-1).gather(1, targets_T[:, None])[:, 0]
+    for micro in pack(model, episodes, settings.micro_batch_tokens):
+        readout, targets_T = completion_readout(model, episodes, micro)
+        chances_T = readout.logprobs(targets_T, temperature).exp()
         each_chances = chances_T.split([len(episodes[index].completion) for index in micro.order])
         foreign |= {
             episodes[index]
             for index, chances in zip(micro.order, each_chances, strict=True)
-            if chances.min() < min_probability
+            if chances.min() < settings.min_probability
         }
     kept = []
     for group in batch:

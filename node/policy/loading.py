@@ -1,8 +1,6 @@
-"""Loads a model from a folder, and finds out which shortcuts its architecture allows."""
+"""Loads a model from a folder onto a device."""
 
-import logging
 import os
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
@@ -13,12 +11,11 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dgrpo.node.errors import InputError, first_line
+from dgrpo.node.policy.lora import add_adapters, halve_frozen_weights
 from dgrpo.node.policy.model import Model
-from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits
-from dgrpo.node.policy.prefills import continued_logits
-from dgrpo.node.policy.sampler import CachedDecoder
-
-log = logging.getLogger(__name__)
+from dgrpo.node.policy.settings import Memory, if_memory_runs_out
+from dgrpo.node.policy.shortcuts import with_shortcuts
+from dgrpo.node.swarm.manifest import Manifest
 
 
 def choose_device(name: str) -> torch.device:
@@ -37,13 +34,21 @@ def choose_device(name: str) -> torch.device:
     return torch.device(name)
 
 
-def load_model(folder: Path, device: torch.device) -> Model:
+def load_model(
+    folder: Path, device: torch.device, manifest: Manifest | None = None, memory: Memory | None = None
+) -> Model:
     """A policy to train."""
-    model = read_model(folder, device, torch.float32)
-    for parameter in model.network.parameters():
-        # Off the memory-mapped file, whose alignment can change how a matrix product rounds.
-        parameter.data = parameter.data.clone()
-    return with_shortcuts(model)
+    model = replace(read_model(folder, torch.device("cpu"), torch.float32), memory=memory or Memory())
+    if manifest and manifest.lora.rank:
+        add_adapters(model.network, manifest.lora)
+        if manifest.grpo.precision == "bfloat16":
+            halve_frozen_weights(model.network)
+    with if_memory_runs_out("loading the model", "free the device, or choose another with --device"):
+        for parameter in model.network.parameters():
+            # Off the memory-mapped file, whose alignment can change how a matrix product rounds.
+            parameter.data = parameter.data.to(device, copy=True)
+        torch.nn.Module.to(model.network, device)
+        return with_shortcuts(model)
 
 
 def read_model(folder: Path, device: torch.device, dtype: torch.dtype | Literal["auto"]) -> Model:
@@ -72,44 +77,3 @@ def read_model(folder: Path, device: torch.device, dtype: torch.dtype | Literal[
     if not stop_tokens:
         raise InputError(f"the model in {folder} has no end-of-sequence token")
     return Model(network, tokenizer, stop_tokens)
-
-
-def with_shortcuts(model: Model) -> Model:
-    """Try each shortcut against plain passes. Recurrent layers and ALiBi, for two, do not allow packing."""
-    return replace(
-        model,
-        decodes_together=_holds(_cached_decoding, model),
-        shares_prompts=_holds(_packed_rows, model),
-        continues_prompts=_holds(_continued_rows, model),
-    )
-
-
-Trial = Callable[[Model], tuple[torch.Tensor, list[tuple[int, ...]]]]
-
-
-@torch.inference_mode()
-def _holds(trial: Trial, model: Model) -> bool:
-    try:
-        logits, prefixes = trial(model)
-    except (TypeError, ValueError, RuntimeError, AttributeError, LookupError, AssertionError) as error:
-        log.debug("%s fails: %s", trial.__name__, error)
-        return False
-    plain = torch.stack([model.next_logits(prefix) for prefix in prefixes])
-    return bool((logits - plain).abs().max() <= 1e-4 * plain.abs().max())
-
-
-def _cached_decoding(model: Model) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
-    decoder = CachedDecoder(model, [(5, 6, 7, 8), (9, 10)])
-    decoder.advance([0, 1, 1], [11, 12, 13])
-    return decoder.logits_RV, [(5, 6, 7, 8, 11), (9, 10, 12), (9, 10, 13)]
-
-
-def _packed_rows(model: Model) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
-    episodes = [Episode((5, 6), (7, 8, 9, 10)), Episode((5, 6), (11, 12, 13))]
-    logits, _ = completion_logits(model, episodes, MicroBatch([[0, 1]]))
-    return logits[-2:], [(5, 6, 11), (5, 6, 11, 12)]
-
-
-def _continued_rows(model: Model) -> tuple[torch.Tensor, list[tuple[int, ...]]]:
-    episodes = [Episode((5, 6), (7, 8, 9, 10)), Episode((5, 6), (11, 12, 13))]
-    return continued_logits(model, episodes)[-3:], [(5, 6), (5, 6, 11), (5, 6, 11, 12)]

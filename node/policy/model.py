@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from dgrpo.node.policy.readout import Readout
+from dgrpo.node.policy.settings import Memory
 from dgrpo.node.tasks.task import Chat
 
 Tokens = tuple[int, ...]
@@ -25,7 +27,7 @@ class Prefill(NamedTuple):
     """A prompt that has been read: its attention cache, and the logits of the token after it."""
 
     cache: Any
-    logits_V: Tensor
+    readout: Readout
 
 
 @dataclass(frozen=True)
@@ -38,12 +40,20 @@ class Model:
     decodes_together: bool = False
     shares_prompts: bool = False
     continues_prompts: bool = False
+    splits_head: bool = False
+    takes_layouts: bool = False
+    prepacks: bool = False
+    memory: Memory = field(default_factory=Memory)
     # For these weights. Whoever changes them clears it.
     prefills: dict[Tokens, Prefill] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
     def vocabulary_size(self) -> int:
         return int(self.network.config.get_text_config().vocab_size)
+
+    @cached_property
+    def width(self) -> int:
+        return int(self.network.config.get_text_config().hidden_size)
 
     @cached_property
     def context_size(self) -> int | None:
@@ -84,26 +94,42 @@ class Model:
             for each in self.network.parameters()
         }
         network: Any = copy.deepcopy(self.network, copies)
-        return replace(self, network=network.to(device or self._device))
+        return replace(self, network=network.to(device or self._device), prepacks=False)
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self._device)
 
     def forward(self, input_ids: Tensor, keep: int, **inputs: Any) -> Any:
         """Logits come back for at least the last `keep` positions."""
-        inputs = {"use_cache": False, "logits_to_keep": keep, **inputs}
+        return self.network(input_ids=input_ids, **self._accepted({"logits_to_keep": keep, **inputs}))
+
+    def read(self, inputs: Mapping[str, Any], places: Sequence[int]) -> Readout:
+        """The logits at these places, which count through the input's rows one after another."""
+        if self.splits_head:
+            states = self.network.base_model(**self._accepted(inputs)).last_hidden_state
+            head, places_T = self.network.get_output_embeddings(), self.tensor(places)
+        else:
+            width = inputs["input_ids"].shape[1]
+            states = self.forward(keep=width - min(place % width for place in places), **inputs).logits
+            head, skipped = torch.nn.Identity(), width - states.shape[1]
+            places_T = self.tensor([place - (place // width + 1) * skipped for place in places])
+        # The gradient of index_select adds up repeated rows in a fixed order; that of indexing may not.
+        return Readout(states.flatten(0, 1).index_select(0, places_T), head, self.vocabulary_size)
+
+    def next_logits(self, tokens: Tokens) -> Tensor:
+        """One row, no cache and no padding: the pass that every member computes alike."""
+        logits_V: Tensor = self.forward(self.tensor([tokens]), keep=1).logits[0, -1]
+        return logits_V
+
+    def _accepted(self, given: Mapping[str, Any]) -> dict[str, Any]:
+        inputs = {"use_cache": False, **given}
         # Not every architecture takes these two. The trial at loading shows whether that matters.
         for optional in {"logits_to_keep", "position_ids"} - self._parameters:
             inputs.pop(optional, None)
         # transformers is renaming this argument.
         if "cache" in inputs and "cache" not in self._parameters:
             inputs["past_key_values"] = inputs.pop("cache")
-        return self.network(input_ids=input_ids, **inputs)
-
-    def next_logits(self, tokens: Tokens) -> Tensor:
-        """One row, no cache and no padding: the pass that every member computes alike."""
-        logits_V: Tensor = self.forward(self.tensor([tokens]), keep=1).logits[0, -1]
-        return logits_V
+        return inputs
 
     @cached_property
     def _device(self) -> torch.device:

@@ -2,54 +2,54 @@
 
 import copy
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import torch
-from torch import Tensor
+from transformers import DynamicCache
 
 from dgrpo.node.errors import Halt
 from dgrpo.node.policy.model import NOT_NUMBERS, Model, Prefill, Tokens
-from dgrpo.node.policy.packing import Episode, completion_logits, continuation_mask, pack
+from dgrpo.node.policy.packing import Episode, completion_readout, continuation_mask, pack
+from dgrpo.node.policy.readout import Readout
 
-# These bound memory, and change no verdict.
-PASS_TOKENS = 2048
+# Bounds memory, and changes no verdict.
 KEPT_TOKENS = 16_384
 # A shorter prompt costs less to read again than a pass of its own does.
 LONG_PROMPT = 64
 
 
-def scoring_logits(model: Model, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Tensor]]:
-    """For each pass, the episodes in it and the logits that predict their tokens, [T, V]."""
+def scoring_readouts(model: Model, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Readout]]:
+    """For each pass, the episodes in it and what predicts their tokens."""
     # A mask of our own is right only within the attention window, so such a model keeps its own.
     keeps = model.continues_prompts and not model.attention_window
-    for micro in pack(model, episodes, PASS_TOKENS):
+    for micro in pack(model, episodes, model.memory.check_tokens):
         if keeps and all(len(episodes[row[0]].prompt) >= LONG_PROMPT for row in micro.rows):
-            passes = ((row, continued_logits(model, [episodes[at] for at in row])) for row in micro.rows)
+            passes = ((row, continued(model, [episodes[at] for at in row])) for row in micro.rows)
         else:
-            passes = ((each.order, completion_logits(model, episodes, each)[0]) for each in [micro])
-        for order, logits_TV in passes:
-            if logits_TV.sum().isnan():
+            passes = ((each.order, completion_readout(model, episodes, each)[0]) for each in [micro])
+        for order, readout in passes:
+            if readout.states_TD.sum().isnan():
                 raise Halt(NOT_NUMBERS)
-            yield order, logits_TV
+            yield order, readout
 
 
-def continued_logits(model: Model, episodes: Sequence[Episode]) -> Tensor:
+def continued(model: Model, episodes: Sequence[Episode]) -> Readout:
     """Completions of one prompt, packed into a row that starts from the prompt's cache."""
     prompt = episodes[0].prompt
-    prefill = _prefill(model, prompt)
-    fed = [episode.completion[:-1] for episode in episodes]
+    cache, first = _prefill(model, prompt)
+    fed = [episode.fed for episode in episodes]
     if not any(fed):
-        return prefill.logits_V.expand(len(episodes), -1)
+        return replace(first, states_TD=first.states_TD.expand(len(episodes), -1))
     owners = model.tensor([[number for number, tokens in enumerate(fed) for _ in tokens]])
-    logits_TV = model.forward(
-        model.tensor([[token for tokens in fed for token in tokens]]),
-        keep=owners.shape[1],
-        attention_mask=continuation_mask(len(prompt), owners, model.network.dtype),
-        position_ids=model.tensor([[len(prompt) + step for tokens in fed for step in range(len(tokens))]]),
-        cache=copy.deepcopy(prefill.cache),
-        use_cache=True,
-    ).logits[0]
-    rests = logits_TV.split([len(tokens) for tokens in fed])
-    return torch.cat([part for rest in rests for part in (prefill.logits_V[None], rest)])
+    inputs = {
+        "input_ids": model.tensor([[token for tokens in fed for token in tokens]]),
+        "attention_mask": continuation_mask(len(prompt), owners, model.network.dtype),
+        "position_ids": model.tensor([[len(prompt) + step for tokens in fed for step in range(len(tokens))]]),
+        "cache": copy.deepcopy(cache),
+        "use_cache": True,
+    }
+    rests = model.read(inputs, range(owners.shape[1])).states_TD.split([len(tokens) for tokens in fed])
+    return replace(first, states_TD=torch.cat([part for rest in rests for part in (first.states_TD, rest)]))
 
 
 def _prefill(model: Model, prompt: Tokens) -> Prefill:
@@ -57,7 +57,7 @@ def _prefill(model: Model, prompt: Tokens) -> Prefill:
         while model.prefills and sum(map(len, model.prefills)) + len(prompt) > KEPT_TOKENS:
             # Every contribution goes through the prompts in one order, so the oldest are the next needed.
             model.prefills.popitem()
-        output = model.forward(model.tensor([prompt]), keep=1, use_cache=True)
-        cache = output["cache" if "cache" in output else "past_key_values"]
-        model.prefills[prompt] = Prefill(cache, output.logits[0, -1].clone())
+        cache = DynamicCache(config=model.network.config)
+        inputs = {"input_ids": model.tensor([prompt]), "cache": cache, "use_cache": True}
+        model.prefills[prompt] = Prefill(cache, model.read(inputs, [len(prompt) - 1]))
     return model.prefills[prompt]

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from dgrpo.node.policy.margins import Draws
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode
-from dgrpo.node.policy.prefills import scoring_logits
+from dgrpo.node.policy.prefills import scoring_readouts
 from dgrpo.node.swarm.manifest import SamplingSettings
 
 # Logits are worked on this many at a time, which keeps them in the processor's cache.
@@ -53,22 +53,21 @@ def reread(model: Model, claims: Sequence[Claim], sampling: SamplingSettings) ->
     episodes = list(copies)
     seeds = np.array([claim.seed for claim in claims])
     last_prompt_positions = np.array([len(claim.prompt) - 1 for claim in claims])
-    for order, logits_TV in scoring_logits(model, episodes):
-        places, start = [], 0
-        for episode in (episodes[index] for index in order):
-            places += [
-                (number, step, token, start + step)
-                for number in copies[episode]
-                for step, token in enumerate(episode.completion)
-            ]
-            start += len(episode.completion)
-        size = max(1, CHUNK_LOGITS // logits_TV.shape[-1])
-        for first in range(0, len(places), size):
-            claims_R, steps_R, tokens_R, rows_R = np.array(places[first : first + size]).T.copy()
-            positions_R = last_prompt_positions[claims_R] + steps_R
-            yield Reading(
-                claims_R, steps_R, tokens_R, Draws(logits_TV[rows_R], seeds[claims_R], positions_R, sampling)
-            )
+    for order, readout in scoring_readouts(model, episodes):
+        # For each token in the pass: every claim that has it, its step and its id.
+        claimed = [
+            [(number, step, token) for number in copies[episode]]
+            for episode in (episodes[index] for index in order)
+            for step, token in enumerate(episode.completion)
+        ]
+        for chunk, logits_TV in readout.chunks():
+            places = [(*each, row) for row, claims_here in enumerate(claimed[chunk]) for each in claims_here]
+            size = max(1, CHUNK_LOGITS // logits_TV.shape[-1])
+            for first in range(0, len(places), size):
+                claims_R, steps_R, tokens_R, rows_R = np.array(places[first : first + size]).T.copy()
+                positions_R = last_prompt_positions[claims_R] + steps_R
+                draws = Draws(logits_TV[rows_R], seeds[claims_R], positions_R, sampling)
+                yield Reading(claims_R, steps_R, tokens_R, draws)
 
 
 @torch.inference_mode()

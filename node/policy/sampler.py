@@ -2,19 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from dgrpo.node.errors import Halt
 from dgrpo.node.policy.choice import choose
+from dgrpo.node.policy.decoders import decoder_for
 from dgrpo.node.policy.model import NOT_NUMBERS, Model, Tokens
+from dgrpo.node.policy.prepacking import WORTH_STEPS, prepacked
+from dgrpo.node.policy.settings import if_memory_runs_out
 from dgrpo.node.swarm.manifest import SamplingSettings
-
-# Bounds the cache's memory. It does not change the tokens.
-DECODE_TOKENS = 32_768
 
 Item = TypeVar("Item")
 
@@ -28,19 +27,24 @@ class Request:
 def sample(model: Model, requests: Sequence[Request], sampling: SamplingSettings) -> list[Tokens]:
     """Each completion ends with its stop token, unless it reached `max_tokens`."""
     longest = max((len(request.prompt) for request in requests), default=0) + sampling.max_tokens
-    rows = max(1, DECODE_TOKENS // longest)
+    rows = max(1, model.memory.sampler_tokens // longest)
     completions = []
-    for start in range(0, len(requests), rows):
-        completions += _sample_together(model, requests[start : start + rows], sampling)
+    with if_memory_runs_out("sampling", model.memory.less("sampler_tokens")):
+        worth_packing = model.prepacks and requests and sampling.max_tokens >= WORTH_STEPS
+        decoding = prepacked(model) if worth_packing else model
+        for start in range(0, len(requests), rows):
+            completions += _sample_together(model, decoding, requests[start : start + rows], sampling)
     return completions
 
 
 @torch.inference_mode()
-def _sample_together(model: Model, requests: Sequence[Request], sampling: SamplingSettings) -> list[Tokens]:
+def _sample_together(
+    model: Model, decoding: Model, requests: Sequence[Request], sampling: SamplingSettings
+) -> list[Tokens]:
     """Requests whose tokens are the same so far share one branch, which is computed once."""
     prompts = [request.prompt for request in requests]
     roots, branches = _distinct(prompts)
-    decoder = decoder_for(model, roots)
+    decoder = decoder_for(decoding, roots)
     completions: list[list[int]] = [[] for _ in requests]
     active = np.arange(len(requests))
     seeds = np.array([request.seed for request in requests])
@@ -72,62 +76,3 @@ def _distinct(items: Sequence[Item]) -> tuple[list[Item], list[int]]:
     places: dict[Item, int] = {}
     found = [places.setdefault(item, len(places)) for item in items]
     return list(places), found
-
-
-class Decoder(Protocol):
-    # For each branch's next token.
-    logits_RV: Tensor
-
-    def advance(self, parents: list[int], tokens: list[int]) -> None:
-        """The new branches are these old ones, each with a token added."""
-
-
-def decoder_for(model: Model, prompts: Sequence[Tokens]) -> Decoder:
-    return CachedDecoder(model, prompts) if model.decodes_together else PlainDecoder(model, prompts)
-
-
-class CachedDecoder:
-    def __init__(self, model: Model, prompts: Sequence[Tokens]) -> None:
-        self._model = model
-        width = max(map(len, prompts))
-        self._mask = model.tensor([[0] * (width - len(prompt)) + [1] * len(prompt) for prompt in prompts])
-        output = model.forward(
-            model.tensor([(0,) * (width - len(prompt)) + prompt for prompt in prompts]),
-            keep=1,
-            attention_mask=self._mask,
-            position_ids=(self._mask.cumsum(-1) - 1).clamp(min=0),
-            use_cache=True,
-        )
-        self._cache = output["cache" if "cache" in output else "past_key_values"]
-        self.logits_RV: Tensor = output.logits[:, -1]
-
-    def advance(self, parents: list[int], tokens: list[int]) -> None:
-        if parents != list(range(len(self._mask))):
-            index = self._model.tensor(parents)
-            self._cache.reorder_cache(index)
-            self._mask = self._mask[index]
-        positions = self._mask.sum(-1, keepdim=True)
-        self._mask = torch.nn.functional.pad(self._mask, (0, 1), value=1)
-        self.logits_RV = self._model.forward(
-            self._model.tensor(tokens)[:, None],
-            keep=1,
-            attention_mask=self._mask,
-            position_ids=positions,
-            cache=self._cache,
-            use_cache=True,
-        ).logits[:, -1]
-
-
-class PlainDecoder:
-    """For architectures whose cache cannot be padded or copied: slow, and right for any of them."""
-
-    def __init__(self, model: Model, prompts: Sequence[Tokens]) -> None:
-        self._model = model
-        self._read(list(prompts))
-
-    def advance(self, parents: list[int], tokens: list[int]) -> None:
-        self._read([(*self._branches[parent], token) for parent, token in zip(parents, tokens, strict=True)])
-
-    def _read(self, branches: list[Tokens]) -> None:
-        self._branches = branches
-        self.logits_RV = torch.stack([self._model.next_logits(branch) for branch in branches])

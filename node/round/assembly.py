@@ -1,30 +1,37 @@
 """Builds a trainer from a published manifest and this machine's settings."""
 
+import logging
 from collections.abc import Mapping
+from pathlib import Path
 
 import torch
 
 from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
+from dgrpo.node.policy.engines import DraftingSampler, Sampler, TransformersSampler, choose_engine
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.loading import choose_device, load_model
+from dgrpo.node.policy.model import Model
+from dgrpo.node.policy.settings import Engine
 from dgrpo.node.policy.source import EMBEDDED, local_folder, model_digests, named_folder
+from dgrpo.node.policy.vllm_engine import VllmEngine
 from dgrpo.node.round.drills import NO_DRILLS, Attack, DefenseContext, require_suitable
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.local import Local, Precision, require_local_copies
 from dgrpo.node.swarm.genesis import DATA_DIGEST
 from dgrpo.node.swarm.manifest import Manifest
-from dgrpo.node.tasks.dataset import load_dataset
+from dgrpo.node.tasks.dataset import Dataset, load_dataset
 from dgrpo.node.tasks.task import Task
+
+log = logging.getLogger(__name__)
+
+HALF = (Precision.FLOAT16, Precision.BFLOAT16)
 
 
 def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     """Call it on the thread that will compute, since the thread count is set for the caller."""
     require_local_copies(manifest, local)
-    half = (
-        getattr(torch, local.precision) if local.precision and local.precision != Precision.FLOAT32 else None
-    )
-    if half and manifest.checks_seeds and not manifest.slack:
+    if local.precision in HALF and manifest.checks_seeds and not manifest.slack:
         raise InputError(
             f"this swarm has slack = 0, so it would evict a member that samples in {local.precision}; "
             "use --precision float32, or found one with the slack that `calibrate` recommends"
@@ -42,8 +49,9 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     # More threads only slow an embedded model down, and its members then round alike.
     torch.set_num_threads(local.threads or (1 if name in EMBEDDED else torch.get_num_threads()))
     device = choose_device(local.device)
+    engine = choose_engine(local.engine, device, embedded=name in EMBEDDED)
     folder = (local_folder(local.model) if local.model else None) or named_folder(name)
-    model = load_model(folder, device)
+    model = load_model(folder, device, manifest, local.memory)
     chosen = manifest.heterogeneous and local.defenses is not None
     defenses = local.defenses or () if chosen else manifest.defenses
     context = DefenseContext(
@@ -55,19 +63,19 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
         local.judge,
         manifest.length,
     )
-    trainer = Trainer(
+    longest = _longest_text(manifest, task, dataset, model)
+    learner = Learner(model, manifest.grpo, manifest.sampling.temperature)
+    return Trainer(
         manifest,
         task,
         dataset,
         model,
-        Learner(model, manifest.grpo, manifest.sampling.temperature),
+        learner,
+        _sampler(manifest, local, engine, folder, learner, longest),
         digests=model_digests(folder, model) | {DATA_DIGEST: dataset.digest},
         defenses={name: plugins.load("defense", name)(context) for name in defenses},
         attacks={name: plugins.load("attack", name)(manifest, task) for name in plugins.installed("attack")},
-        half=half,
     )
-    _require_room_for_completions(trainer)
-    return trainer
 
 
 def require_same_files(trainer: Trainer, founding_digests: Mapping[str, str]) -> None:
@@ -99,13 +107,39 @@ def attack_to_run(trainer: Trainer, name: str | None) -> Attack | None:
     return attack
 
 
-def _require_room_for_completions(trainer: Trainer) -> None:
-    rows = [*trainer.dataset.training, *trainer.dataset.held_out]
+def _sampler(
+    manifest: Manifest, local: Local, engine: Engine, folder: Path, learner: Learner, longest: int
+) -> Sampler:
+    model, sampling = learner.model, manifest.sampling
+    if engine == Engine.VLLM:
+        # Its drafts are corrected, so on a GPU it can save memory whatever the slack.
+        precision = local.precision or (
+            Precision.FLOAT16 if model.network.device.type == "cuda" else Precision.FLOAT32
+        )
+        # With room to spare, since `longest` is from a sample of the rows.
+        room = min(2 * longest, model.context_size or 2 * longest)
+        try:
+            vllm = VllmEngine(folder, learner, manifest, getattr(torch, precision), room)
+        except InputError as error:
+            if local.engine == Engine.VLLM:
+                raise
+            log.warning("%s", error)
+        else:
+            checked = manifest.defenses and not manifest.heterogeneous
+            # Half of the slack is left for the drift between members.
+            return DraftingSampler(model, sampling, vllm.draft, manifest.slack / 2 if checked else None)
+    return TransformersSampler(model, sampling, getattr(torch, local.precision or Precision.FLOAT32))
+
+
+def _longest_text(manifest: Manifest, task: Task, dataset: Dataset, model: Model) -> int:
+    """In tokens, of a prompt and its completion. It must fit the model."""
+    rows = sorted([*dataset.training, *dataset.held_out], key=lambda row: len(row.question))
     # Tokenising a whole data set is slow, and its longest prompt is among its longest questions.
-    longest = max(map(len, trainer.prompts(sorted(rows, key=lambda row: len(row.question))[-32:])))
-    context, max_tokens = trainer.model.context_size, trainer.manifest.sampling.max_tokens
+    longest = max(len(model.encode_prompt(task.prompt(row))) for row in rows[-32:])
+    context, max_tokens = model.context_size, manifest.sampling.max_tokens
     if context and longest + max_tokens > context:
         raise InputError(
             f"the longest prompt has {longest} tokens and sampling.max_tokens is {max_tokens}, "
             f"but the model reads at most {context}"
         )
+    return longest + max_tokens

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from dgrpo.node.policy.model import Tokens
+from dgrpo.node.policy.settings import if_memory_runs_out
 from dgrpo.node.round.drills import Attack, Case, Reviewer, Verifier
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import Share
@@ -23,7 +24,8 @@ WASTED_SECONDS = 2.0
 
 def check(trainer: Trainer, sender: PeerId, share: Share, body: bytes, *, defend: bool = True) -> Verdict:
     """Without `defend`, it finds only what no honest member could see otherwise."""
-    verdict, cause = examine(trainer, share, body, defend=defend)
+    with if_memory_runs_out("checking a contribution", trainer.model.memory.less("check_tokens")):
+        verdict, cause = examine(trainer, share, body, defend=defend)
     if cause:
         log.warning("refused the contribution of %s: %s", short(sender), cause)
     return verdict
@@ -55,6 +57,12 @@ def examine(trainer: Trainer, share: Share, body: bytes, *, defend: bool = True)
 def checking_as(trainer: Trainer, attack: Attack | None) -> Trainer:
     """The trainer that a member checks with. An attacker that colludes runs no defense."""
     return replace(trainer, defenses={}) if attack and trainer.manifest.attack.collude else trainer
+
+
+def without_verifiers(trainer: Trainer) -> Trainer:
+    """For what an honest member has just sampled itself, which it need not read again."""
+    defenses = {name: each for name, each in trainer.defenses.items() if not isinstance(each, Verifier)}
+    return replace(trainer, defenses=defenses)
 
 
 def readable_completions(trainer: Trainer, share: Share, body: bytes) -> list[Completion]:

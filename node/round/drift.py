@@ -10,13 +10,14 @@ from torch import Tensor
 
 from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.packing import Episode, completion_logits, pack
-from dgrpo.node.policy.prefills import PASS_TOKENS
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.anchors import LARGEST_GAP
 from dgrpo.node.swarm.deal import round_slots
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import PROBE_VALUES
 
+# The same for every member, since it fixes the order of a probe's values.
+PASS_TOKENS = 2048
 PROBE_ROWS = 8
 FRESH_PROMPTS = 16
 # The likeliest tokens at a position, among which a margin can arise.

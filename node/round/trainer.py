@@ -7,11 +7,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import torch
-
+from dgrpo.node.policy.engines import Sampler
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.model import Model, Tokens
-from dgrpo.node.policy.sampler import Request, sample
+from dgrpo.node.policy.sampler import Request
 from dgrpo.node.round.measures import Evidence
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
@@ -31,13 +30,12 @@ class Trainer:
     dataset: Dataset
     model: Model
     learner: Learner
+    sampler: Sampler
     # Of the model, tokenizer, chat template and data set, as loaded here.
     digests: Mapping[str, str]
     defenses: Mapping[str, "Defense"] = field(default_factory=dict)
     # Every installed attack, to measure its success with. Running one is a member's own choice.
     attacks: Mapping[str, "Attack"] = field(default_factory=dict)
-    # The precision to sample in, if not float32.
-    half: torch.dtype | None = None
     rounds_without_signal: int = 0
     # For the last `length.window` rounds, by defense.
     evidence: deque[dict[str, Evidence]] = field(init=False)
@@ -61,9 +59,7 @@ class Trainer:
 
     def sample(self, rows: Sequence[Row], seeds: Sequence[int]) -> list[Tokens]:
         requests = [Request(prompt, seed) for prompt, seed in zip(self.prompts(rows), seeds, strict=True)]
-        return sample(
-            self.model.rounded(self.half) if self.half else self.model, requests, self.manifest.sampling
-        )
+        return self.sampler.sample(requests)
 
     def complete(self, row_numbers: Sequence[int], seeds: Sequence[int]) -> list[Completion]:
         sampled = self.sample([self.row(number) for number in row_numbers], seeds)

@@ -10,6 +10,7 @@ from filelock import FileLock, Timeout
 from pydantic import BaseModel, PositiveInt, ValidationError
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.policy.settings import Engine, Memory
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.local import Local, LocalJudge, Precision, Reach, Retention
 from dgrpo.node.swarm.identity import KEY_BYTES, Key, PeerId
@@ -35,7 +36,9 @@ class Remembered(BaseModel):
     # With the port that the system chose, so that peers and old invites still find the node.
     listen: list[str] = []
     addresses: dict[PeerId, list[str]] = {}
-    precision: Precision = Precision.FLOAT32
+    precision: Precision | None = None
+    engine: Engine | None = None
+    memory: Memory = Memory()
     reach: Reach = Reach()
     retention: Retention = Retention()
     # Hex. It proves that this key holds an invite, and admits no other key.
@@ -49,6 +52,8 @@ class Remembered(BaseModel):
             model=self.model,
             threads=given.threads or self.threads,
             precision=given.precision or self.precision,
+            engine=given.engine or self.engine,
+            memory=self.memory.model_copy(update=given.memory.model_dump(exclude_unset=True)),
             defenses=self.defenses,
             judge=self.judge.model_copy(update=given.judge.model_dump(exclude_unset=True)),
         )

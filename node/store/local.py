@@ -8,6 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
+from dgrpo.node.policy.settings import Engine, Memory
 from dgrpo.node.policy.source import local_folder
 from dgrpo.node.swarm.manifest import Manifest
 
@@ -65,8 +66,11 @@ class Local:
     model: str | None = None
     device: str = "auto"
     threads: int | None = None
-    # Of the sampler. Checks and updates are always in float32.
+    # Of the sampler. Checks are always in float32.
     precision: Precision | None = None
+    # None is transformers, unless the home remembers another or a node is to sample with it.
+    engine: Engine | None = None
+    memory: Memory = field(default_factory=Memory)
     # In a heterogeneous swarm, this member's own choice in place of the manifest's.
     defenses: tuple[str, ...] | None = None
     judge: LocalJudge = field(default_factory=LocalJudge)

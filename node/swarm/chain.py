@@ -1,13 +1,13 @@
 """The state that the ledger's blocks add up to, and the rules that a next block must meet."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from dgrpo.node.swarm import limits
 from dgrpo.node.swarm.anchors import NO_ANCHORS, Anchors, is_adopted
 from dgrpo.node.swarm.blocks import Block, Commit, decode_commit, encode_vote
-from dgrpo.node.swarm.deal import Deal, round_slots, shares_of, slot_owners
+from dgrpo.node.swarm.deal import Deal, round_slots, shares_of
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.invites import decode_join
@@ -16,6 +16,7 @@ from dgrpo.node.swarm.outcome import Outcomes, Reported, outcomes_of
 from dgrpo.node.swarm.quorum import quorum
 from dgrpo.node.swarm.refill import Refill
 from dgrpo.node.swarm.roster import FOR_GOOD, Roster
+from dgrpo.node.swarm.speeds import Speeds, owners_by_speed, speeds_after
 from dgrpo.node.swarm.strikes import Strike, strikes_of
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
@@ -42,6 +43,7 @@ class Chain:
     # In any pass of a round but the first.
     refill: Refill | None = None
     anchors: Anchors = NO_ANCHORS
+    speeds: Speeds = field(default_factory=dict)
 
     @classmethod
     def founded(cls, genesis: Genesis) -> "Chain":
@@ -62,7 +64,7 @@ class Chain:
     @cached_property
     def progress(self) -> Refill:
         return self.refill or Refill(
-            tuple(slot_owners(self.genesis.manifest, self.height.round, self.members))
+            tuple(owners_by_speed(self.genesis.manifest, self.height.round, self.members, self.speeds))
         )
 
     @cached_property
@@ -145,7 +147,11 @@ class Chain:
         if any((leave.signer, leave.body) == (self.genesis.founder, FOR_GOOD) for leave in block.leaves):
             roster = replace(roster, founder_gone=True)
         following = self.following(findings, block.digest, roster, {leave.signer for leave in block.leaves})
-        return replace(following, anchors=self._anchors_after(block, findings))
+        return replace(
+            following,
+            anchors=self._anchors_after(block, findings),
+            speeds=self._speeds_after(block, findings),
+        )
 
     def following(
         self, findings: Findings, parent: bytes, joined: Roster, leaving: Collection[PeerId] = ()
@@ -193,9 +199,17 @@ class Chain:
         reports = list(block.reported.values())
         return self.anchors.after(self.genesis.manifest, self.height.round, reports, len(self.members))
 
+    def _speeds_after(self, block: Block, findings: Findings) -> Speeds:
+        if self.refill or self.genesis.manifest.shares != "speed":
+            return self.speeds
+        relayed = [report.speeds for report in block.reported.values()]
+        return speeds_after(self.speeds, self.members, relayed, self.awaited - findings.outcomes.keys())
+
     def _progress_after(self, outcomes: Outcomes) -> Refill:
         refused = [sender for sender, outcome in outcomes.items() if outcome.refusal]
-        return self.progress.after(self.members, self.awaited - outcomes.keys(), refused, sum(self.height))
+        return self.progress.after(
+            self.members, self.awaited - outcomes.keys(), refused, sum(self.height), self.speeds
+        )
 
     def _check_signers(self, messages: Sequence[Signed], kind: Kind) -> None:
         signers = {message.signer for message in messages}

@@ -54,8 +54,13 @@ def shares_of(slots: Sequence[Slot], owners: Sequence[PeerId | None], roster: Se
 
 def slot_owners(manifest: Manifest, round_number: int, roster: Sequence[PeerId]) -> list[PeerId]:
     """Slots (horizontal) or groups (vertical) go round the roster, starting one member on each round."""
-    step = 1 if manifest.topology == "horizontal" else manifest.grpo.group
+    step = slots_in_a_unit(manifest)
     return [roster[(index // step + round_number) % len(roster)] for index in range(manifest.slots)]
+
+
+def slots_in_a_unit(manifest: Manifest) -> int:
+    """Those that are dealt together."""
+    return 1 if manifest.topology == "horizontal" else manifest.grpo.group
 
 
 @lru_cache(maxsize=2)

@@ -85,6 +85,22 @@ class GrpoSettings(Section):
         ge=1,
         description="Tokens in one forward pass of the update. It fixes the order of summation.",
     )
+    precision: Literal["float32", "float16", "bfloat16"] = Field(
+        default="float32",
+        description="Of the update's passes. The trained weights, Adam and the checks stay in float32.",
+    )
+
+
+class LoraSettings(Section):
+    rank: int = Field(
+        default=0, ge=0, le=256, description="Train adapters of this rank. 0 trains every weight."
+    )
+    alpha: int = Field(default=32, gt=0, le=4096, description="An adapter is scaled by alpha / rank.")
+    targets: list[Name] = Field(
+        default=[],
+        max_length=16,
+        description="The layers to adapt, such as `q_proj`. Empty means every linear one but the head.",
+    )
 
 
 class SamplingSettings(Section):
@@ -169,6 +185,16 @@ class Manifest(Section):
         default="dealt",
         description="`dealt`, or `chosen`: a member may swap its groups' rows (vertical only).",
     )
+    shares: Literal["equal", "speed"] = Field(
+        default="equal",
+        description="`equal`, or `speed`: in proportion to how fast each member says that it samples.",
+    )
+    max_share: float = Field(
+        default=1.25,
+        ge=1,
+        le=MAX_MEMBERS,
+        description="Where no seed is checked, speed earns at most this many times an equal share.",
+    )
     defenses: list[Name] = Field(
         default=[SEED_DEFENSE],
         max_length=8,
@@ -226,6 +252,7 @@ class Manifest(Section):
     model: ModelSettings = ModelSettings()
     task: TaskSettings = TaskSettings()
     grpo: GrpoSettings = GrpoSettings()
+    lora: LoraSettings = LoraSettings()
     sampling: SamplingSettings = SamplingSettings()
     attack: AttackSettings = AttackSettings()
     judge: JudgeSettings = JudgeSettings()

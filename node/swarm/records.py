@@ -50,19 +50,25 @@ class Report:
     drift: float = 0.0
     # The digest of the contribution whose anchor this member accepts.
     anchor: bytes = b""
+    # What each member's contribution says, in the roster's order, or 0.
+    speeds: tuple[int, ...] = ()
 
 
 def encode_contribution(
-    completions: Sequence[Completion], probe: Sequence[float] = (), anchor: Blob | None = None
+    completions: Sequence[Completion], probe: Sequence[float] = (), anchor: Blob | None = None, speed: int = 0
 ) -> bytes:
     wire = [pb.Completion(row=each.row, text=each.text, tokens=each.tokens) for each in completions]
     return pb.Contribution(
-        completions=wire, probe=probe, anchor=anchor.to_wire() if anchor else None
+        completions=wire, probe=probe, anchor=anchor.to_wire() if anchor else None, speed=speed
     ).SerializeToString()
 
 
 def probe_in(body: bytes) -> tuple[float, ...]:
     return tuple(parsed(pb.Contribution, body).probe[:PROBE_VALUES])
+
+
+def speed_in(body: bytes) -> int:
+    return parsed(pb.Contribution, body).speed
 
 
 def anchor_in(body: bytes) -> Blob:
@@ -93,6 +99,7 @@ def encode_report(report: Report) -> bytes:
         state_digest=report.state_digest,
         drift=report.drift,
         anchor=report.anchor,
+        speeds=report.speeds,
     ).SerializeToString()
 
 
@@ -104,7 +111,13 @@ def decode_report(body: bytes) -> Report:
     if not wire.drift >= 0:
         raise Refused(Reason.MALFORMED, "a report has a senseless drift")
     return Report(
-        verdicts, wire.weights_digest, wire.optimiser_digest, wire.state_digest, wire.drift, wire.anchor
+        verdicts,
+        wire.weights_digest,
+        wire.optimiser_digest,
+        wire.state_digest,
+        wire.drift,
+        wire.anchor,
+        tuple(wire.speeds),
     )
 
 

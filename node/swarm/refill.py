@@ -4,6 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.speeds import Speeds, fastest
 
 # How often one round may run out of members before a node gives up on it.
 MAX_RESTARTS = 6
@@ -27,14 +28,19 @@ class Refill:
     restarts: int = 0
 
     def after(
-        self, members: Sequence[PeerId], absent: Collection[PeerId], refused: Collection[PeerId], turn: int
+        self,
+        members: Sequence[PeerId],
+        absent: Collection[PeerId],
+        refused: Collection[PeerId],
+        turn: int,
+        speeds: Speeds,
     ) -> "Refill":
-        """Each open share goes whole to a member that has not failed. `turn` rotates the choice."""
+        """Each open share goes whole to a fast member that has not failed. `turn` rotates the choice."""
         failing = {*absent, *refused}
         failed, restarts = self.failed | failing, self.restarts
         if failed >= set(members):
             failed, restarts = frozenset(), restarts + 1
-        able = [member for member in members if member not in failed]
+        able = fastest([member for member in members if member not in failed], speeds)
         open_shares = sorted(failing.intersection(self.owners))
         heirs: dict[PeerId | None, PeerId] = {
             owner: able[(turn + place) % len(able)] for place, owner in enumerate(open_shares)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, PositiveInt, ValidationError
 
 from dgrpo.node.swarm.anchors import Anchors
 from dgrpo.node.swarm.blocks import Block
@@ -33,6 +33,7 @@ class _State(BaseModel):
     # Each slot's owner as its place among the members; those that failed; the absent; the restarts.
     refill: tuple[list[int | None], list[PeerId], list[PeerId], int] | None
     anchors: tuple[bool, int, int]
+    speeds: dict[PeerId, PositiveInt] = {}
 
 
 def encode_state(chain: Chain) -> bytes:
@@ -56,8 +57,9 @@ def encode_state(chain: Chain) -> bytes:
         founder_gone=roster.founder_gone,
         refill=refill,
         anchors=(chain.anchors.due, chain.anchors.last_round, chain.anchors.tries),
+        speeds=dict(sorted(chain.speeds.items())),
     )
-    return state.model_dump_json().encode()
+    return state.model_dump_json(exclude=None if chain.speeds else {"speeds"}).encode()
 
 
 def decode_state(encoded: bytes, genesis: Genesis) -> Chain:
@@ -83,7 +85,12 @@ def decode_state(encoded: bytes, genesis: Genesis) -> Chain:
             owners = tuple(None if place is None else state.members[place] for place in places)
             refill = Refill(owners, frozenset(failed), frozenset(absent), restarts)
         return Chain(
-            Height(*state.height), bytes.fromhex(state.parent), roster, refill, Anchors(*state.anchors)
+            Height(*state.height),
+            bytes.fromhex(state.parent),
+            roster,
+            refill,
+            Anchors(*state.anchors),
+            state.speeds,
         )
     except (ValidationError, ValueError, IndexError):
         raise Refused(Reason.MALFORMED, "a chain's state is unreadable") from None

@@ -202,14 +202,16 @@ class Completion(_message.Message):
     def __init__(self, row: _Optional[int] = ..., text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Contribution(_message.Message):
-    __slots__ = ("completions", "probe", "anchor")
+    __slots__ = ("completions", "probe", "anchor", "speed")
     COMPLETIONS_FIELD_NUMBER: _ClassVar[int]
     PROBE_FIELD_NUMBER: _ClassVar[int]
     ANCHOR_FIELD_NUMBER: _ClassVar[int]
+    SPEED_FIELD_NUMBER: _ClassVar[int]
     completions: _containers.RepeatedCompositeFieldContainer[Completion]
     probe: _containers.RepeatedScalarFieldContainer[float]
     anchor: Blob
-    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., probe: _Optional[_Iterable[float]] = ..., anchor: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
+    speed: int
+    def __init__(self, completions: _Optional[_Iterable[_Union[Completion, _Mapping]]] = ..., probe: _Optional[_Iterable[float]] = ..., anchor: _Optional[_Union[Blob, _Mapping]] = ..., speed: _Optional[int] = ...) -> None: ...
 
 class Mark(_message.Message):
     __slots__ = ("reward", "objections")
@@ -232,20 +234,22 @@ class Verdict(_message.Message):
     def __init__(self, sender: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., refusal: _Optional[str] = ..., marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("verdicts", "weights_digest", "optimiser_digest", "state_digest", "drift", "anchor")
+    __slots__ = ("verdicts", "weights_digest", "optimiser_digest", "state_digest", "drift", "anchor", "speeds")
     VERDICTS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     OPTIMISER_DIGEST_FIELD_NUMBER: _ClassVar[int]
     STATE_DIGEST_FIELD_NUMBER: _ClassVar[int]
     DRIFT_FIELD_NUMBER: _ClassVar[int]
     ANCHOR_FIELD_NUMBER: _ClassVar[int]
+    SPEEDS_FIELD_NUMBER: _ClassVar[int]
     verdicts: _containers.RepeatedCompositeFieldContainer[Verdict]
     weights_digest: bytes
     optimiser_digest: bytes
     state_digest: bytes
     drift: float
     anchor: bytes
-    def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., weights_digest: _Optional[bytes] = ..., optimiser_digest: _Optional[bytes] = ..., state_digest: _Optional[bytes] = ..., drift: _Optional[float] = ..., anchor: _Optional[bytes] = ...) -> None: ...
+    speeds: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., weights_digest: _Optional[bytes] = ..., optimiser_digest: _Optional[bytes] = ..., state_digest: _Optional[bytes] = ..., drift: _Optional[float] = ..., anchor: _Optional[bytes] = ..., speeds: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("first", "second")

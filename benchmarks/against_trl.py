@@ -1,0 +1,117 @@
+"""dgrpo's round beside a step of TRL's `GRPOTrainer`, each in its own process. It needs the extra `bench`.
+
+python benchmarks/against_trl.py --data FILE [--short-prompts --set sampling.max_tokens=256] [--json]
+"""
+
+import json
+import sys
+from dataclasses import asdict
+from importlib.metadata import version
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated, Any
+
+import torch
+import typer
+from contest import Contest, apart
+from typer import Option
+
+from dgrpo.node.cli import options
+from dgrpo.node.errors import Halt, InputError
+from dgrpo.node.policy.engines import choose_engine
+from dgrpo.node.policy.loading import choose_device
+from dgrpo.node.policy.settings import Engine
+from dgrpo.node.store.local import Local, Precision, published
+from dgrpo.node.store.manifest_file import resolve_manifest
+
+SHARED_GSM8K = Path(__file__).resolve().parents[2] / "shared/data/gsm8k/train.jsonl"
+
+
+def gradient_difference(folder: Path) -> float:
+    """The norm of the difference, over that of TRL's gradient."""
+    ours, theirs = (torch.load(folder / side, "cpu", mmap=True) for side in ("dgrpo", "trl"))
+    gaps = torch.stack([(ours[name] - each).double().norm() for name, each in theirs.items()])
+    return float(gaps.norm() / torch.stack([each.double().norm() for each in theirs.values()]).norm())
+
+
+def compare(contest: Contest, short_prompts: bool) -> dict[str, Any]:
+    ours, seed_check, chats, first_batch = apart("dgrpo_side", contest, short_prompts)
+    theirs = apart("trl_side", contest, chats, first_batch)
+    assert ours.tokens_sampled == theirs.tokens_sampled
+    return {
+        "speedup": theirs.seconds / ours.seconds,
+        "memory_ratio": ours.peak_megabytes / theirs.peak_megabytes,
+        "gradient_difference": gradient_difference(contest.folder),
+        "seed_check_seconds": seed_check,
+        "speedup_with_seed_check": theirs.seconds / (ours.seconds + seed_check),
+        "dgrpo": asdict(ours),
+        "trl": asdict(theirs),
+        "trl_version": version("trl"),
+        "device": contest.local.device,
+        "engine": contest.local.engine,
+        "threads": contest.local.threads,
+    }
+
+
+def show(result: dict[str, Any]) -> None:
+    for side in ("dgrpo", "trl"):
+        each = result[side]
+        steps = ", ".join(f"{step} {seconds:.2f}" for step, seconds in each["steps"].items())
+        print(
+            f"{side:6}{each['seconds']:7.2f} s ({steps}), peak {each['peak_megabytes']:,.0f} MB, "
+            f"{each['tokens_processed']:,.0f} tokens processed for {each['tokens_sampled']:,.0f} sampled"
+        )
+    print(
+        f"{result['speedup']:.2f} times as fast as TRL {result['trl_version']}, "
+        f"in {result['memory_ratio']:.0%} of its memory.\n"
+        f"The gradients differ by {result['gradient_difference']:.1e} of their norm.\n"
+        f"Checking every token, as if peers had sent it, adds {result['seed_check_seconds']:.2f} s, "
+        f"which leaves {result['speedup_with_seed_check']:.2f} times."
+    )
+
+
+def main(
+    preset: Annotated[str, Option(metavar="NAME")] = "smol",
+    assignments: options.Assignments = None,
+    data: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="GSM8K's rows. The default is ../shared's, or else the hub's."),
+    ] = None,
+    short_prompts: Annotated[bool, Option("--short-prompts", help="Only the question.")] = False,
+    rounds: Annotated[int, Option(min=1, help="Timed, after one that warms up.")] = 2,
+    threads: options.Threads = 1,
+    device: options.Device = "auto",
+    memory: options.MemoryAssignments = None,
+    cpu_time: Annotated[bool, Option("--cpu-time", help="For a machine that has other work.")] = False,
+    as_json: options.AsJson = False,
+) -> None:
+    if not find_spec("trl"):
+        raise InputError("TRL is not installed; run `deploy/setup bench`")
+    if not data and preset == "smol" and SHARED_GSM8K.exists():
+        data = SHARED_GSM8K
+    settings = {"sampling.max_tokens": 64} | ({"task.data": str(data)} if data else {})
+    manifest = resolve_manifest(None, preset, settings | options.flag_settings(assignments))
+    if manifest.lora.rank:
+        raise InputError("this compares full updates, so it needs lora.rank = 0")
+    chosen = choose_device(device)
+    local = Local(
+        device=str(chosen),
+        threads=threads,
+        precision=Precision(manifest.grpo.precision),
+        engine=choose_engine(Engine.AUTO, chosen, embedded=False),
+        memory=options.local_memory(memory),
+    )
+    with TemporaryDirectory() as folder:
+        contest = Contest(*published(manifest, local), rounds, cpu_time, Path(folder))
+        result = compare(contest, short_prompts)
+    print(json.dumps(result)) if as_json else show(result)
+
+
+if __name__ == "__main__":
+    app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+    app.command()(main)
+    try:
+        app()
+    except (InputError, Halt) as error:
+        sys.exit(f"error: {error}")

@@ -1,0 +1,80 @@
+"""What both sides of the benchmark against TRL are given, and what they report."""
+
+import importlib
+import multiprocessing
+import resource
+import sys
+import time
+import zlib
+from collections import Counter
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from dgrpo.node.store.local import Local
+from dgrpo.node.swarm.manifest import Manifest
+
+
+@dataclass(frozen=True)
+class Contest:
+    manifest: Manifest
+    local: Local
+    # Timed ones. Before them comes one that warms up, and whose gradient is compared.
+    rounds: int
+    cpu_time: bool
+    folder: Path
+
+    def clock(self) -> float:
+        if self.local.device != "cpu":
+            torch.accelerator.synchronize()
+        return time.process_time() if self.cpu_time else time.perf_counter()
+
+    def peak_megabytes(self) -> float:
+        if self.local.device.startswith("cuda"):
+            return torch.cuda.max_memory_reserved() / 1e6
+        if self.local.device == "mps":
+            return torch.mps.driver_allocated_memory() / 1e6
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+
+    def save_gradient(self, side: str, network: torch.nn.Module) -> None:
+        gradient = {name: each.grad for name, each in network.named_parameters() if each.requires_grad}
+        torch.save(gradient, self.folder / side)
+
+
+@dataclass(frozen=True)
+class Showing:
+    """Means over the timed rounds."""
+
+    seconds: float
+    steps: dict[str, float]
+    peak_megabytes: float
+    # Fed to the transformers model, padding included.
+    tokens_processed: float
+    tokens_sampled: float
+
+
+def run_side(module: str, *arguments: Any) -> Any:
+    return importlib.import_module(module).run(*arguments)
+
+
+def apart(module: str, *arguments: Any) -> Any:
+    """So that neither side's peak memory holds the other's, or its libraries."""
+    print(f"running {module.removesuffix('_side')}", file=sys.stderr)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(run_side, module, *arguments).result()
+
+
+def varying_reward(text: str) -> float:
+    """Differs within every group, so that no side wins by skipping one."""
+    return zlib.crc32(text.encode()) / 2**32
+
+
+def count_tokens(network: Any) -> Counter[str]:
+    counts: Counter[str] = Counter()
+    network.get_input_embeddings().register_forward_pre_hook(
+        lambda _, inputs: counts.update(processed=inputs[0].numel())
+    )
+    return counts

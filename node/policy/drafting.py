@@ -1,0 +1,53 @@
+"""Another engine drafts, and the learner's model has the last word, so an honest member is never struck."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from dgrpo.node.policy.choice import choose
+from dgrpo.node.policy.model import Model, Tokens
+from dgrpo.node.policy.rereading import Claim, deviations
+from dgrpo.node.policy.sampler import Request
+from dgrpo.node.swarm.manifest import SamplingSettings
+
+# For each request, a completion of at most that many tokens.
+Drafter = Callable[[Sequence[Request], Sequence[int]], list[Tokens]]
+
+
+def settled(
+    model: Model, draft: Drafter, requests: Sequence[Request], sampling: SamplingSettings, slack: float
+) -> tuple[list[Tokens], int]:
+    """Completions whose margins are all within the slack, and how many tokens had to be corrected."""
+    completions: list[Tokens] = [()] * len(requests)
+    unsettled, corrections = list(range(len(requests))), 0
+    while unsettled:
+        # The noise goes by position, so a longer prompt with the same seed goes on with the same completion.
+        starts = [replace(requests[at], prompt=requests[at].prompt + completions[at]) for at in unsettled]
+        drafts = draft(starts, [sampling.max_tokens - len(completions[at]) for at in unsettled])
+        claims = [Claim(each.prompt, tokens, each.seed) for each, tokens in zip(starts, drafts, strict=True)]
+        first_wrong: dict[int, int] = {}
+        for found in deviations(model, claims, sampling, slack):
+            if found.margin > slack or not slack:
+                first_wrong[found.claim] = min(found.step, first_wrong.get(found.claim, found.step))
+        for number, (at, claim) in enumerate(zip(unsettled, claims, strict=True)):
+            kept = claim.completion[: first_wrong.get(number)]
+            completions[at] += kept
+            if number in first_wrong:
+                completions[at] += (_next_token(model, claim.prompt + kept, claim.seed, sampling),)
+        corrections += len(first_wrong)
+        unsettled = [
+            at
+            for number, at in enumerate(unsettled)
+            if number in first_wrong
+            and completions[at][-1] not in model.stop_tokens
+            and len(completions[at]) < sampling.max_tokens
+        ]
+    return completions, corrections
+
+
+@torch.inference_mode()
+def _next_token(model: Model, tokens: Tokens, seed: int, sampling: SamplingSettings) -> int:
+    choice = choose(model.next_logits(tokens)[None], np.array([seed]), np.array([len(tokens) - 1]), sampling)
+    return int(choice.tokens_R[0])

@@ -1,0 +1,45 @@
+"""How one machine runs its policy. None of this changes the weights, so it is no part of a manifest."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from enum import StrEnum
+
+from pydantic import BaseModel, ConfigDict, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from dgrpo.node.errors import Halt
+
+# As CUDA and MPS put it, and as the CPU's allocator does.
+_NO_MEMORY = ("out of memory", "can't allocate memory")
+
+
+class Engine(StrEnum):
+    # vLLM where there is a CUDA device and it is installed.
+    AUTO = "auto"
+    TRANSFORMERS = "transformers"
+    VLLM = "vllm"
+
+
+class Memory(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    # Gigabytes of activations that the update may keep. It computes the other layers twice.
+    activations: NonNegativeFloat = 1.5
+    # In the transformers sampler's cache at once.
+    sampler_tokens: PositiveInt = 32_768
+    # In one forward pass of a check.
+    check_tokens: PositiveInt = 2048
+    # Gigabytes of vLLM's attention cache.
+    vllm_cache: PositiveFloat = 1.0
+
+    def less(self, setting: str) -> str:
+        return f"lower --memory {setting}={getattr(self, setting):g}"
+
+
+@contextmanager
+def if_memory_runs_out(doing: str, advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (MemoryError, RuntimeError) as error:
+        if isinstance(error, MemoryError) or any(each in str(error) for each in _NO_MEMORY):
+            raise Halt(f"out of memory while {doing}; {advice}") from None
+        raise

@@ -1,0 +1,69 @@
+"""Shares in proportion to speed. A speed is in slots an hour, and is its member's own word."""
+
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from fractions import Fraction
+from heapq import merge
+from itertools import islice
+from math import ceil
+from statistics import median_low
+
+from dgrpo.node.swarm.deal import slot_owners, slots_in_a_unit
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.quorum import tolerated_liars
+
+Speeds = Mapping[PeerId, int]
+
+MAX_SPEED = 2**32 - 1
+# A member that misses a deadline has said nothing, so its speed is divided by this.
+LATE_SLOWDOWN = 4
+
+
+def speeds_after(
+    before: Speeds, members: Sequence[PeerId], relayed: Sequence[Sequence[int]], absent: Collection[PeerId]
+) -> Speeds:
+    """Each report relays what every contribution said, since a slow member's own report misses the block."""
+    speeds = {member: before[member] for member in members if member in before}
+    lists = [each for each in relayed if len(each) == len(members)]
+    for place, member in enumerate(members):
+        if len(heard := [each[place] for each in lists if each[place]]) > tolerated_liars(len(members)):
+            speeds[member] = median_low(heard)
+    assumed = dict(zip(members, _assumed(speeds, members), strict=True))
+    return speeds | {member: ceil(assumed[member] / LATE_SLOWDOWN) for member in absent if speeds}
+
+
+def owners_by_speed(
+    manifest: Manifest, round_number: int, members: Sequence[PeerId], speeds: Speeds
+) -> list[PeerId]:
+    weights = _assumed(speeds, members)
+    if len(set(weights)) == 1:
+        return slot_owners(manifest, round_number, members)
+    units = manifest.slots // slots_in_a_unit(manifest)
+    # A large share helps an attacker only where it can choose the text.
+    even = Fraction(units, len(members))
+    most = units if manifest.checks_seeds else max(ceil(even), int(Fraction(manifest.max_share) * even))
+
+    def finishes(place: int) -> Iterator[tuple[Fraction, int, PeerId]]:
+        turn = (place - round_number) % len(members)
+        return ((Fraction(count, weights[place]), turn, members[place]) for count in range(1, most + 1))
+
+    # Each unit goes to the member that would finish it first, which makes the shortest round.
+    counts = Counter(member for *_, member in islice(merge(*map(finishes, range(len(members)))), units))
+    # Spread evenly, so that each member has its proportion of every group.
+    spread = sorted(
+        (Fraction(2 * at + 1, count), member) for member, count in counts.items() for at in range(count)
+    )
+    return [member for _, member in spread for _ in range(slots_in_a_unit(manifest))]
+
+
+def fastest(members: Sequence[PeerId], speeds: Speeds) -> list[PeerId]:
+    """Those at least half as fast as the best of them."""
+    weights = _assumed(speeds, members)
+    return [member for member, weight in zip(members, weights, strict=True) if 2 * weight >= max(weights)]
+
+
+def _assumed(speeds: Speeds, members: Sequence[PeerId]) -> list[int]:
+    """A newcomer counts as the slowest, until it has been timed."""
+    slowest = min(speeds.values(), default=1)
+    return [speeds.get(member, slowest) for member in members]

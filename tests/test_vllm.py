@@ -1,0 +1,69 @@
+"""The real vLLM, on a CPU."""
+
+import itertools
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from nodes import SMALL, set_flags
+from shared_files import shared_file
+from trainers import lab_run
+
+pytestmark = pytest.mark.vllm
+
+FEW = {"grpo.prompts": 2, "grpo.group": 2, "sampling.max_tokens": 10}
+SMOL = {"model.name": "HuggingFaceTB/SmolLM2-135M-Instruct", "grpo.prompts": 1, "sampling.top_p": 0.9}
+
+
+@pytest.fixture
+def shim():
+    folders = [str(shared_file("vllm_cpu_shim.py").parent), str(Path(__file__).parent)]
+    # The shim imports vLLM before the node can set its environment.
+    return f"""
+import os, sys
+from dgrpo.node.policy.vllm_engine import PREFERRED, REQUIRED
+os.environ.update(PREFERRED | REQUIRED)
+sys.path += {folders}
+import vllm_cpu_shim"""
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"grpo.lr": 3e-3},
+        {"grpo.lr": 3e-3, "lora.rank": 4},
+        SMOL | {"grpo.lr": 2e-4},
+        SMOL | {"grpo.lr": 1e-3, "lora.rank": 8},
+    ],
+    ids=["tiny", "tiny-lora", "smol", "smol-lora"],
+)
+def test_it_samples_the_same_tokens_before_and_after_updates(shim, settings):
+    given = ["cpu", "float32", "tiny", json.dumps(FEW | {"sampling.temperature": 0.9} | settings)]
+    program = f"{shim}; import vllm_trial; vllm_trial.main(*{given})"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    stages = json.loads(done.stdout.splitlines()[-1])
+    for stage in stages:
+        assert stage["vllm"] == stage["settled"] == stage["transformers"]
+        assert stage["logprobs"][0] == pytest.approx(stage["logprobs"][1], abs=2e-4)
+    for before, after in itertools.pairwise(stages):
+        assert abs(before["logprobs"][0] - after["logprobs"][0]) > 2e-3
+    assert stages[0]["vllm"] != stages[-1]["vllm"]
+
+
+def test_it_takes_part_in_a_swarm_beside_transformers(shim, nodes):
+    flags = ["--no-evaluate", "--rounds", "3"]
+    settings = {"grpo.prompts": 2, "grpo.group": 4, "grpo.lr": 1e-3}
+    founder = nodes.start(
+        "founder", *flags, *set_flags(SMALL | settings | {"min_members": 2, "grace": 200.0})
+    )
+    joiner = nodes.start("joiner", "--join", founder.invite(), "--engine", "vllm", *flags, patch=shim)
+    joiner.process.wait(900)
+    ends = [joiner.finish(), founder.finish()]
+    assert "starting vLLM" in joiner.log and "had to be corrected" not in joiner.log
+    assert [(peer.completions, peer.rejected, peer.missing) for peer in ends[1].peers] == [(12, 0, 0)] * 2
+    in_lab = lab_run(settings | {"rounds": 3})
+    assert any(each.gradient_norm for each in founder.summaries().values())
+    assert {end.weights_digest for end in ends} == {in_lab.nodes[0].weights_digest}
