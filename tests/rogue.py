@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from nodes import LOOPBACK
+from nodes import LOOPBACK, PATIENCE
 
 from dgrpo.node.net.network import open_network
 from dgrpo.node.net.rpc import open_client
@@ -40,5 +40,5 @@ async def open_rogue(folder, swarm, known=None, reach=None):
         yield Rogue(key, swarm, network)
 
 
-async def until(node, condition):
-    return await asyncio.to_thread(node.until, condition)
+async def until(node, condition, patience=PATIENCE):
+    return await asyncio.to_thread(node.until, condition, patience)

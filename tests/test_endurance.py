@@ -19,7 +19,9 @@ def test_a_flooding_member_is_slowed_and_the_others_go_on_in_bounded_memory(node
         before, start, peaks = swarm[1].usage()[0], swarm[1].status().round, []
         async with flood():
             status = await until(
-                swarm[1], lambda now: peaks.append(swarm[1].usage()[0]) or now.round > start + rounds
+                swarm[1],
+                lambda now: peaks.append(swarm[1].usage()[0]) or now.round > start + rounds,
+                40 * rounds,
             )
         assert max(peaks) < before + 200
         for peer in status.peers:
