@@ -77,10 +77,10 @@ def test_the_sabotage_switch_leaves_out_foreign_losers_and_keeps_the_models_own(
     own = tuple(each.tokens for each in contribute(trainer, share))
     foreign = tuple(each.tokens for _, each, _ in sent[:4])
     group = Group(prompt, own + foreign, (1.0, 0.0, 0.0, 0.0, 1.0, 0.0, 0.0, 0.0))
-    (kept,) = without_foreign_losers(trainer.model, [group], 1e-4, 1.0)
+    switched, plain = small_trainer({"grpo.min_probability": 1e-4}), small_trainer()
+    (kept,) = without_foreign_losers(trainer.model, [group], switched.manifest.grpo, 1.0)
     assert kept == Group(prompt, (*own, foreign[0]), (1.0, 0.0, 0.0, 0.0, 1.0))
 
-    switched, plain = small_trainer({"grpo.min_probability": 1e-4}), small_trainer()
     switched.learner.update([group])
     plain.learner.update([kept])
     assert switched.learner.weights_digest() == plain.learner.weights_digest()

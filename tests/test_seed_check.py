@@ -124,12 +124,13 @@ def test_the_checkers_own_rounding_rejects_nothing_even_with_no_slack(monkeypatc
     model = random_model("llama", stop_tokens=())
     sampling = SamplingSettings(max_tokens=32, top_k=8, top_p=0.9)
     claims = honest_claims(model, [(5, 6)] * 500, sampling)
-    exact = rereading.scoring_logits
+    exact = rereading.scoring_readouts
 
     def rounded(*given):
-        return ((order, each + (torch.rand_like(each) - 0.5) * 8e-4) for order, each in exact(*given))
+        for order, readout in exact(*given):
+            yield order, replace(readout, head=lambda logits: logits + (torch.rand_like(logits) - 0.5) * 8e-4)
 
-    monkeypatch.setattr(rereading, "scoring_logits", rounded)
+    monkeypatch.setattr(rereading, "scoring_readouts", rounded)
     assert not list(deviations(model, claims, sampling, 0))
     choice = Draws.choice
     monkeypatch.setattr(

@@ -55,7 +55,7 @@ def test_it_samples_the_same_tokens_before_and_after_updates(shim, settings):
 
 def test_it_takes_part_in_a_swarm_beside_transformers(shim, nodes):
     flags = ["--no-evaluate", "--rounds", "3"]
-    settings = {"grpo.prompts": 2, "grpo.group": 4, "grpo.lr": 1e-3}
+    settings = {"grpo.lr": 5e-4}
     founder = nodes.start(
         "founder", *flags, *set_flags(SMALL | settings | {"min_members": 2, "grace": 200.0})
     )
@@ -63,7 +63,7 @@ def test_it_takes_part_in_a_swarm_beside_transformers(shim, nodes):
     joiner.process.wait(900)
     ends = [joiner.finish(), founder.finish()]
     assert "starting vLLM" in joiner.log and "had to be corrected" not in joiner.log
-    assert [(peer.completions, peer.rejected, peer.missing) for peer in ends[1].peers] == [(12, 0, 0)] * 2
+    assert [(peer.completions, peer.rejected, peer.missing) for peer in ends[1].peers] == [(24, 0, 0)] * 2
     in_lab = lab_run(settings | {"rounds": 3})
-    assert any(each.gradient_norm for each in founder.summaries().values())
+    assert founder.summaries()[1].steps
     assert {end.weights_digest for end in ends} == {in_lab.nodes[0].weights_digest}

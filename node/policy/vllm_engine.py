@@ -28,7 +28,8 @@ PREFERRED = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo",
-    "VLLM_LOGGING_LEVEL": "WARNING",
+    # It warns of things that do not matter here, such as having no tokenizer.
+    "VLLM_LOGGING_LEVEL": "ERROR",
     "VLLM_LOGGING_STREAM": "ext://sys.stderr",
 }
 LORA_RANKS = (8, 16, 32, 64, 128, 256)
@@ -62,6 +63,7 @@ class VllmEngine:
                     str(folder),
                     dtype=str(dtype).removeprefix("torch."),
                     load_format="safetensors",
+                    use_tqdm_on_load=False,
                     skip_tokenizer_init=True,
                     # Not the model's own defaults, such as a repetition penalty.
                     generation_config="vllm",
