@@ -25,6 +25,7 @@ from dgrpo.node.policy.settings import Engine
 from dgrpo.node.store.local import Local, Precision, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 
+HALF_PRECISION_SLACK = 0.5
 SHARED_GSM8K = Path(__file__).resolve().parents[2] / "shared/data/gsm8k/train.jsonl"
 
 
@@ -95,11 +96,15 @@ def main(
     if manifest.lora.rank:
         raise InputError("this compares full updates, so it needs lora.rank = 0")
     chosen = choose_device(device)
+    engine = choose_engine(Engine.AUTO, chosen, embedded=False)
+    if engine == Engine.VLLM or manifest.grpo.precision != "float32":
+        manifest = manifest.changed({"slack": manifest.slack or HALF_PRECISION_SLACK})
     local = Local(
         device=str(chosen),
         threads=threads,
-        precision=Precision(manifest.grpo.precision),
-        engine=choose_engine(Engine.AUTO, chosen, embedded=False),
+        # TRL's vLLM samples in the type that the model was published in, which is bfloat16 for the presets'.
+        precision=Precision("bfloat16" if engine == Engine.VLLM else manifest.grpo.precision),
+        engine=engine,
         memory=options.local_memory(memory),
     )
     with TemporaryDirectory() as folder:

@@ -51,7 +51,7 @@ class Showing:
     seconds: float
     steps: dict[str, float]
     peak_megabytes: float
-    # Fed to the transformers model, padding included.
+    # Fed to the transformers model, padding included. What vLLM reads is not counted.
     tokens_processed: float
     tokens_sampled: float
 

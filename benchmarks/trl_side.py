@@ -3,6 +3,7 @@
 import os
 import sys
 from contextlib import redirect_stdout
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -16,6 +17,21 @@ from dgrpo.node.policy.learner import Group
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.policy.source import local_folder, named_folder
 from dgrpo.node.tasks.task import Chat
+
+PROMPT_ROOM = 1024
+# What vLLM's budget must hold beside its weights and cache.
+VLLM_WORKSPACE = 2e9
+
+
+def model_folder(contest: Contest) -> Path:
+    name = contest.local.model or contest.manifest.model.name
+    return local_folder(name) or named_folder(name)
+
+
+def vllm_fraction(contest: Contest) -> float:
+    """For about the cache that dgrpo's has. TRL's default, 30% of the card, would measure the card."""
+    weights = sum(each.stat().st_size for each in model_folder(contest).glob("*.safetensors"))
+    return (weights + contest.local.memory.vllm_cache * 1e9 + VLLM_WORKSPACE) / torch.cuda.mem_get_info()[1]
 
 
 def configured(contest: Contest) -> GRPOConfig:
@@ -41,6 +57,8 @@ def configured(contest: Contest) -> GRPOConfig:
         fp16=grpo.precision == "float16",
         use_cpu=contest.local.device == "cpu",
         use_vllm=use_vllm,
+        vllm_gpu_memory_utilization=vllm_fraction(contest) if use_vllm else 0.3,
+        vllm_max_model_length=PROMPT_ROOM + sampling.max_tokens,
         vllm_importance_sampling_correction=False,
         shuffle_dataset=False,
         save_strategy="no",
@@ -77,10 +95,9 @@ def run(contest: Contest, chats: list[Chat], first_batch: list[Group]) -> Showin
         texts = trainer.processing_class.batch_decode(completion_ids, clean_up_tokenization_spaces=False)
         return list(map(varying_reward, texts))
 
-    name = contest.local.model or contest.manifest.model.name
     with redirect_stdout(sys.stderr):
         trainer = Timed(
-            str(local_folder(name) or named_folder(name)),
+            str(model_folder(contest)),
             reward,
             configured(contest),
             Dataset.from_dict({"prompt": chats}),

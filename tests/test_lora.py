@@ -7,6 +7,7 @@ from peft import PeftModel
 from test_learner import plain_loss, random_batch
 from trainers import lab_run, small_manifest, small_trainer, tiny_model
 
+from dgrpo.node.policy import shortcuts
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.loading import load_model
 from dgrpo.node.policy.lora import save_adapters
@@ -87,6 +88,13 @@ def test_frozen_weights_are_held_in_bfloat16_only_where_that_loses_nothing(tmp_p
     assert {each.dtype for each in small_trainer(manifest.flat()).model.network.parameters()} == {
         torch.float32
     }
+
+
+def test_adapters_cost_a_model_none_of_its_shortcuts(monkeypatch):
+    monkeypatch.setattr(shortcuts, "LAYOUT_WIDTH", 0)
+    monkeypatch.setattr(shortcuts, "SPLIT_VOCABULARY", 0)
+    plain, adapted = small_trainer().model, small_trainer(LORA).model
+    assert adapted.takes_layouts and adapted.splits_head and adapted.prepacks == plain.prepacks
 
 
 def test_the_home_preset_runs_with_a_small_model(cli, tmp_path):

@@ -62,10 +62,19 @@ def test_a_slow_member_gets_nothing_and_a_boaster_is_capped_where_no_seed_is_che
     assert all(boasting[at : at + 12].count(0) <= 5 for at in range(0, 192, 12))
 
 
+@pytest.mark.parametrize(
+    "settings", [{"slack": 0.05}, {"defenses": [], "topology": "vertical", "grpo.prompts": 2}]
+)
+def test_the_cap_also_holds_with_slack_and_with_few_groups(settings):
+    dealt = [owner for at in range(1, 5) for owner in owners([MAX_SPEED, 10, 10, 10], at, **settings)]
+    assert dealt.count(0) <= 1.25 * len(dealt) / 4
+
+
 def test_the_ledger_records_speeds_that_no_liar_can_change_for_others():
     true = (100, 300, 100, 100)
     chain = after_reports(founded(shares="speed"), [true, true, (MAX_SPEED, 1, 0, 7)])
     assert shares(chain) == [32, 96, 32, 32]
+    assert shares(after_reports(chain, [true, (0, 0, 0, 0), (1, 1, 1, 1)])) == shares(chain)
     assert decode_state(encode_state(chain), chain.genesis) == chain
     assert shares(after_reports(founded(), [true] * 3)) == [48] * 4
 
@@ -74,15 +83,17 @@ def test_a_late_members_share_shrinks_and_is_refilled_by_a_fast_one():
     chain = after_reports(founded(shares="speed"), [(10, 400, 10, 400)] * 3)
     refilling = after_reports(chain, [(10, 400, 10, 0)] * 3, present=[0, 1, 2])
     assert refilling.awaited == {chain.members[1]}
-    assert [refilling.speeds[member] for member in chain.members] == [10, 400, 10, 100]
+    assert [refilling.speeds[member] for member in chain.members] == [10, 400, 10, 3]
 
 
 def test_a_member_with_no_share_claims_more_until_it_is_timed_again():
     pace = Pace()
     pace.sampled(2, 7200)
     for _ in range(25):
-        pace.idled()
-    assert pace.speed == 11
+        pace.idled(500)
+    restarted = Pace()
+    restarted.idled(500)
+    assert (pace.speed, restarted.speed) == (11, 550)
 
 
 @pytest.mark.faults

@@ -25,5 +25,6 @@ class Pace:
         timed = 3600 / self.seconds_per_slot
         self._claim = (timed * (self._claim or timed)) ** 0.5
 
-    def idled(self) -> None:
-        self._claim = min(self._claim * HOPE, MAX_SPEED)
+    def idled(self, recorded: int) -> None:
+        """After a restart, it goes on from the speed that the ledger has for it."""
+        self._claim = min((self._claim or recorded) * HOPE, MAX_SPEED)

@@ -18,6 +18,7 @@ from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.messages import Kind, Refused, Signed
 from dgrpo.node.swarm.records import Report, Verdict, encode_contribution, encode_report, speed_in
 from dgrpo.node.swarm.refill import MAX_RESTARTS
+from dgrpo.node.swarm.speeds import typical_speed
 from dgrpo.node.swarm.states import state_digest
 
 log = logging.getLogger(__name__)
@@ -62,7 +63,8 @@ class Turn:
         if share:
             self.replica.pace.sampled(len(share), time.monotonic() - started)
         elif not self.inbox.chain.refill:
-            self.replica.pace.idled()
+            speeds = self.inbox.chain.speeds
+            self.replica.pace.idled(speeds.get(self.inbox.me, typical_speed(speeds)))
         speed = self.replica.pace.speed if self._shares_by_speed else 0
         body = encode_contribution(completions, *await self.anchoring.claims(), speed=speed)
         if not self.attack:
@@ -128,7 +130,9 @@ class Turn:
         if manifest.drills:
             # A drill leaves DoS the time to draw its samples for each of its prompts.
             draws += [manifest.attack.samples * len({slot.prompt for slot in share}) for share in shares]
-        return max(draws) * self.replica.pace.seconds_per_slot
+        # One that has had no share since it started goes by the others.
+        typical = typical_speed(self.inbox.chain.speeds)
+        return max(draws) * (self.replica.pace.seconds_per_slot or (typical and 3600 / typical))
 
     def _awaiting(self, what: str, heard: Collection[PeerId]) -> str:
         chain = self.inbox.chain

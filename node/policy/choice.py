@@ -38,7 +38,7 @@ def choose(
     logits_RV: Tensor, seeds_R: NDArray[np.int64], positions_R: NDArray[np.int64], sampling: SamplingSettings
 ) -> Choice:
     """The candidate with the best logit plus noise, which is an exact sample (Gumbel-max)."""
-    scaled_RV = logits_RV.float().cpu() / sampling.temperature
+    scaled_RV = logits_RV.float() / sampling.temperature
     edge = widest = narrowest = candidate_edge(scaled_RV, sampling)
     if sampling.top_p < 1:
         widest = candidate_edge(scaled_RV, sampling, NEAR_TIE)
@@ -47,6 +47,10 @@ def choose(
     # Noise is computed only for the tokens that are candidates, or that rounding could make one.
     floor_R1 = widest[:, :1] - NEAR_TIE
     scaled_RC, tokens_RC = scaled_RV.topk(max(2, int((scaled_RV >= floor_R1).sum(-1).max())))
+    # Only these few leave the device.
+    scaled_RC, tokens_RC, edge, narrowest, floor_R1 = (
+        each.cpu() for each in (scaled_RC, tokens_RC, edge, narrowest, floor_R1)
+    )
     noise_RC = torch.from_numpy(gumbel_noise(seeds_R, positions_R, tokens_RC.numpy()))
     scores_RC = (scaled_RC + noise_RC).masked_fill(scaled_RC < floor_R1, -torch.inf)
     winner_R1 = scores_RC.masked_fill(scaled_RC < edge[:, :1], -torch.inf).argmax(-1, keepdim=True)

@@ -26,16 +26,20 @@ def settled(
         # The noise goes by position, so a longer prompt with the same seed goes on with the same completion.
         starts = [replace(requests[at], prompt=requests[at].prompt + completions[at]) for at in unsettled]
         drafts = draft(starts, [sampling.max_tokens - len(completions[at]) for at in unsettled])
-        claims = [Claim(each.prompt, tokens, each.seed) for each, tokens in zip(starts, drafts, strict=True)]
+        claims = [
+            Claim(requests[at].prompt, completions[at] + tokens, requests[at].seed)
+            for at, tokens in zip(unsettled, drafts, strict=True)
+        ]
         first_wrong: dict[int, int] = {}
         for found in deviations(model, claims, sampling, slack):
-            if found.margin > slack or not slack:
+            # What is settled stays, even a margin that rounding now puts just over, or this might not end.
+            drafted = found.step >= len(completions[unsettled[found.claim]])
+            if drafted and (found.margin > slack or not slack):
                 first_wrong[found.claim] = min(found.step, first_wrong.get(found.claim, found.step))
         for number, (at, claim) in enumerate(zip(unsettled, claims, strict=True)):
-            kept = claim.completion[: first_wrong.get(number)]
-            completions[at] += kept
+            completions[at] = claim.completion[: first_wrong.get(number)]
             if number in first_wrong:
-                completions[at] += (_next_token(model, claim.prompt + kept, claim.seed, sampling),)
+                completions[at] += (_next_token(model, claim.prompt + completions[at], claim.seed, sampling),)
         corrections += len(first_wrong)
         unsettled = [
             at

@@ -12,8 +12,8 @@ from dgrpo.node.policy.model import NOT_NUMBERS, Model, Prefill, Tokens
 from dgrpo.node.policy.packing import Episode, completion_readout, continuation_mask, pack
 from dgrpo.node.policy.readout import Readout
 
-# Bounds memory, and changes no verdict.
-KEPT_TOKENS = 16_384
+# The prompts that are kept may have this many passes' tokens.
+KEPT_PASSES = 8
 # A shorter prompt costs less to read again than a pass of its own does.
 LONG_PROMPT = 64
 
@@ -54,7 +54,10 @@ def continued(model: Model, episodes: Sequence[Episode]) -> Readout:
 
 def _prefill(model: Model, prompt: Tokens) -> Prefill:
     if prompt not in model.prefills:
-        while model.prefills and sum(map(len, model.prefills)) + len(prompt) > KEPT_TOKENS:
+        while (
+            model.prefills
+            and sum(map(len, model.prefills)) + len(prompt) > KEPT_PASSES * model.memory.check_tokens
+        ):
             # Every contribution goes through the prompts in one order, so the oldest are the next needed.
             model.prefills.popitem()
         cache = DynamicCache(config=model.network.config)

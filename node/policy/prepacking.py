@@ -29,8 +29,9 @@ def prepacked(model: Model) -> Model:
     """A copy to decode with, until the weights change. It rounds otherwise, as another batch would."""
     network = model.network
     copies: dict[int, object] = {id(each): each for each in network.parameters()}
-    for layer in network.modules():
-        if type(layer) is torch.nn.Linear:
+    for name, layer in network.named_modules():
+        # peft looks at its adapters' weights, which are too small to gain anything.
+        if type(layer) is torch.nn.Linear and ".lora_" not in name:
             copies[id(layer)] = _PrepackedLinear(layer)
     return replace(model, network=copy.deepcopy(network, copies))
 

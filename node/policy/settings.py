@@ -35,11 +35,15 @@ class Memory(BaseModel):
         return f"lower --memory {setting}={getattr(self, setting):g}"
 
 
+def lacked_memory(error: Exception) -> bool:
+    return isinstance(error, MemoryError) or any(each in str(error) for each in _NO_MEMORY)
+
+
 @contextmanager
 def if_memory_runs_out(doing: str, advice: str) -> Iterator[None]:
     try:
         yield
     except (MemoryError, RuntimeError) as error:
-        if isinstance(error, MemoryError) or any(each in str(error) for each in _NO_MEMORY):
+        if lacked_memory(error):
             raise Halt(f"out of memory while {doing}; {advice}") from None
         raise

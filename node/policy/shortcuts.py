@@ -14,6 +14,7 @@ from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits
 from dgrpo.node.policy.prefills import continued
 from dgrpo.node.policy.prepacking import may_prepack, prepacked
+from dgrpo.node.policy.settings import lacked_memory
 
 log = logging.getLogger(__name__)
 
@@ -42,9 +43,16 @@ def with_shortcuts(model: Model) -> Model:
     return replace(model, prepacks=may_prepack(model) and _holds(_prepacked_decoding, model))
 
 
+@torch.inference_mode()
 def _splits_head(model: Model) -> bool:
     """Not where the model caps or scales its logits, however little that does to these ones."""
-    return _holds(_one_row, replace(model, splits_head=True), tolerance=0)
+    if (head := model.network.get_output_embeddings()) is None:
+        return False
+    outputs: list[Tensor] = []
+    with head.register_forward_hook(lambda _, __, output: outputs.append(output.clone())):
+        logits_V = model.next_logits((5, 6))
+    untouched = len(outputs) == 1 and torch.equal(outputs[0].flatten(0, -2)[-1], logits_V)
+    return untouched and _holds(_one_row, replace(model, splits_head=True))
 
 
 def _takes_layouts(model: Model) -> bool:
@@ -57,17 +65,17 @@ def _takes_layouts(model: Model) -> bool:
 
 
 @torch.inference_mode()
-def _holds(trial: Callable[[Model], Tried], model: Model, tolerance: float = 1e-4) -> bool:
+def _holds(trial: Callable[[Model], Tried], model: Model) -> bool:
     try:
         logits, prefixes = trial(model)
-    except torch.OutOfMemoryError:
-        # A shortcut changes the update's bits, so it must not depend on the memory that is free.
-        raise
     except (TypeError, ValueError, RuntimeError, AttributeError, LookupError, AssertionError) as error:
+        # A shortcut changes the update's bits, so it must not depend on the memory that is free.
+        if lacked_memory(error):
+            raise
         log.debug("%s fails: %s", trial, error)
         return False
     plain = torch.stack([model.next_logits(prefix) for prefix in prefixes])
-    return bool((logits - plain).abs().max() <= tolerance * plain.abs().max())
+    return bool((logits - plain).abs().max() <= 1e-4 * plain.abs().max())
 
 
 def _decoding(kind: Callable[[Model, list[Tokens]], Decoder], model: Model) -> Tried:

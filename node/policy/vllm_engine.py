@@ -43,6 +43,10 @@ class VllmEngine:
         self, folder: Path, learner: Learner, manifest: Manifest, dtype: torch.dtype, longest: int
     ) -> None:
         """`longest` counts a prompt and its completion."""
+        if manifest.lora.rank and dtype == torch.float32 and learner.model.network.device.type == "cuda":
+            raise InputError(
+                "vLLM runs LoRA only in half precision; use --precision float16 or --engine transformers"
+            )
         self._learner = learner
         self._model = learner.model
         self._sampling = manifest.sampling
@@ -72,7 +76,8 @@ class VllmEngine:
                     max_num_seqs=ROWS,
                     **options,
                 )
-        except (ImportError, ValueError, RuntimeError) as error:
+        except Exception as error:
+            # It refuses models, devices and settings with errors of every type.
             raise InputError(
                 f"vLLM cannot start: {first_line(error)}; --engine transformers does without it"
             ) from None
@@ -135,7 +140,7 @@ class VllmEngine:
     @contextmanager
     def _running(self) -> Iterator[None]:
         """Some of vLLM's kernels have no deterministic form, and drafts need none."""
-        deterministic = torch.are_deterministic_algorithms_enabled()
+        deterministic, threads = torch.are_deterministic_algorithms_enabled(), torch.get_num_threads()
         torch.use_deterministic_algorithms(False)
         # What the learner has freed is not vLLM's to use until torch gives it back.
         torch.cuda.empty_cache()
@@ -145,3 +150,6 @@ class VllmEngine:
                 yield
         finally:
             torch.use_deterministic_algorithms(deterministic)
+            # It changes their number, on which the update's bits depend.
+            if torch.get_num_threads() != threads:
+                torch.set_num_threads(threads)

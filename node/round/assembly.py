@@ -31,11 +31,6 @@ HALF = (Precision.FLOAT16, Precision.BFLOAT16)
 def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     """Call it on the thread that will compute, since the thread count is set for the caller."""
     require_local_copies(manifest, local)
-    if local.precision in HALF and manifest.checks_seeds and not manifest.slack:
-        raise InputError(
-            f"this swarm has slack = 0, so it would evict a member that samples in {local.precision}; "
-            "use --precision float32, or found one with the slack that `calibrate` recommends"
-        )
     task: Task = plugins.load("task", manifest.task.name)(manifest.task)
     dataset = load_dataset(
         task,
@@ -128,6 +123,11 @@ def _sampler(
             checked = manifest.defenses and not manifest.heterogeneous
             # Half of the slack is left for the drift between members.
             return DraftingSampler(model, sampling, vllm.draft, manifest.slack / 2 if checked else None)
+    if local.precision in HALF and manifest.checks_seeds and not manifest.slack:
+        raise InputError(
+            f"this swarm has slack = 0, so it would evict a member that samples in {local.precision}; "
+            "use --precision float32, or found one with the slack that `calibrate` recommends"
+        )
     return TransformersSampler(model, sampling, getattr(torch, local.precision or Precision.FLOAT32))
 
 

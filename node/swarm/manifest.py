@@ -193,7 +193,7 @@ class Manifest(Section):
         default=1.25,
         ge=1,
         le=MAX_MEMBERS,
-        description="Where no seed is checked, speed earns at most this many times an equal share.",
+        description="With slack or without `seed`, speed earns at most this many times an equal share.",
     )
     defenses: list[Name] = Field(
         default=[SEED_DEFENSE],

@@ -48,6 +48,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "rounds": 200,
         "grace": 120.0,
         "shares": "speed",
+        "max_share": 2.0,
         "slack": 0.05,
         "model.name": "Qwen/Qwen2.5-1.5B-Instruct",
         "task.name": "gsm8k",

@@ -27,26 +27,38 @@ def speeds_after(
     speeds = {member: before[member] for member in members if member in before}
     lists = [each for each in relayed if len(each) == len(members)]
     for place, member in enumerate(members):
-        if len(heard := [each[place] for each in lists if each[place]]) > tolerated_liars(len(members)):
-            speeds[member] = median_low(heard)
-    assumed = dict(zip(members, _assumed(speeds, members), strict=True))
-    return speeds | {member: ceil(assumed[member] / LATE_SLOWDOWN) for member in absent if speeds}
+        for speed, reports in Counter(each[place] for each in lists if each[place]).most_common(1):
+            if reports > tolerated_liars(len(members)):
+                speeds[member] = speed
+    # From no more than the typical speed, or a boast would outlast many misses.
+    typical = typical_speed(speeds)
+    return speeds | {
+        each: ceil(min(speeds.get(each, typical), typical) / LATE_SLOWDOWN) for each in absent if speeds
+    }
+
+
+def typical_speed(speeds: Speeds) -> int:
+    """What a newcomer is taken to have. 0 if no speed is known."""
+    return median_low(speeds.values() or [0])
 
 
 def owners_by_speed(
     manifest: Manifest, round_number: int, members: Sequence[PeerId], speeds: Speeds
 ) -> list[PeerId]:
-    weights = _assumed(speeds, members)
+    weights, equal = _assumed(speeds, members), slot_owners(manifest, round_number, members)
     if len(set(weights)) == 1:
-        return slot_owners(manifest, round_number, members)
-    units = manifest.slots // slots_in_a_unit(manifest)
-    # A large share helps an attacker only where it can choose the text.
-    even = Fraction(units, len(members))
-    most = units if manifest.checks_seeds else max(ceil(even), int(Fraction(manifest.max_share) * even))
+        return equal
+    unit = slots_in_a_unit(manifest)
+    units, equal_slots = manifest.slots // unit, Counter(equal)
+    # A large share helps an attacker only where it has some choice of the text.
+    exact = manifest.checks_seeds and not manifest.slack
+    cap = units if exact else int(Fraction(manifest.max_share) * units / len(members))
 
     def finishes(place: int) -> Iterator[tuple[Fraction, int, PeerId]]:
-        turn = (place - round_number) % len(members)
-        return ((Fraction(count, weights[place]), turn, members[place]) for count in range(1, most + 1))
+        member, turn = members[place], (place - round_number) % len(members)
+        # An equal share's remainder rotates, so nobody keeps the gain of rounding up.
+        most = max(cap, equal_slots[member] // unit)
+        return ((Fraction(count, weights[place]), turn, member) for count in range(1, most + 1))
 
     # Each unit goes to the member that would finish it first, which makes the shortest round.
     counts = Counter(member for *_, member in islice(merge(*map(finishes, range(len(members)))), units))
@@ -54,7 +66,7 @@ def owners_by_speed(
     spread = sorted(
         (Fraction(2 * at + 1, count), member) for member, count in counts.items() for at in range(count)
     )
-    return [member for _, member in spread for _ in range(slots_in_a_unit(manifest))]
+    return [member for _, member in spread for _ in range(unit)]
 
 
 def fastest(members: Sequence[PeerId], speeds: Speeds) -> list[PeerId]:
@@ -64,6 +76,5 @@ def fastest(members: Sequence[PeerId], speeds: Speeds) -> list[PeerId]:
 
 
 def _assumed(speeds: Speeds, members: Sequence[PeerId]) -> list[int]:
-    """A newcomer counts as the slowest, until it has been timed."""
-    slowest = min(speeds.values(), default=1)
-    return [speeds.get(member, slowest) for member in members]
+    typical = typical_speed(speeds)
+    return [speeds.get(member, typical) for member in members]
