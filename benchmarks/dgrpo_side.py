@@ -3,7 +3,7 @@
 from contest import Contest, Showing, count_tokens, varying_reward
 from stopwatch import Stopwatch
 
-from dgrpo.node.policy.learner import Group
+from dgrpo.node.policy.groups import Group
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.round.batching import Pass, accepted_entries, build_batch
 from dgrpo.node.round.checking import check, without_verifiers

@@ -83,6 +83,7 @@ def main(
         "cpu_seconds_of_a_members_round": each_round,
         "cpu_fraction": each_round["rest"] / sum(each_round.values()),
         "round_seconds": (end - start) / rounds,
+        "round_fraction": each_round["rest"] / ((end - start) / rounds),
         "waiting_seconds": waiting / rounds,
         "waiting_fraction": waiting / rounds / sum(each_round.values()),
     }

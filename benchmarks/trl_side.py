@@ -13,7 +13,7 @@ from stopwatch import Stopwatch
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from dgrpo.node.policy.learner import Group
+from dgrpo.node.policy.groups import Group
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.policy.source import local_folder, named_folder
 from dgrpo.node.tasks.task import Chat

@@ -8,7 +8,8 @@ from chains import KEYS, block_of, commit_of, founded, join, member_keys, signed
 from trainers import small_trainer
 
 from dgrpo.node.errors import Halt
-from dgrpo.node.policy.learner import Group, state_digests
+from dgrpo.node.policy.digests import state_digests
+from dgrpo.node.policy.groups import Group
 from dgrpo.node.round import resuming
 from dgrpo.node.round.drift import distance, rounded_for_anchor
 from dgrpo.node.store.checkpoint import Checkpoint, save_checkpoint

@@ -11,7 +11,8 @@ from trainers import ARCHITECTURES, random_model, small_trainer
 
 from dgrpo.node.errors import Halt
 from dgrpo.node.policy import decoders, prefills, readout, shortcuts
-from dgrpo.node.policy.learner import Group, Learner
+from dgrpo.node.policy.groups import Group
+from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.rereading import Claim, deviations
 from dgrpo.node.policy.sampler import Request, sample
 from dgrpo.node.policy.settings import Memory

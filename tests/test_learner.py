@@ -7,7 +7,8 @@ import torch
 from trainers import ARCHITECTURES, random_model
 
 from dgrpo.node.grpo.advantages import group_advantages
-from dgrpo.node.policy.learner import Group, Learner
+from dgrpo.node.policy.groups import Group
+from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits
 from dgrpo.node.swarm.manifest import GrpoSettings
 

@@ -10,7 +10,7 @@ from trainers import ARCHITECTURES, random_model, small_trainer
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.policy import rereading
-from dgrpo.node.policy.learner import Group
+from dgrpo.node.policy.groups import Group
 from dgrpo.node.policy.margins import Draws
 from dgrpo.node.policy.prefills import LONG_PROMPT
 from dgrpo.node.policy.rereading import Claim, alternatives, deviations

@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from vllm import SamplingParams
 
-from dgrpo.node.policy.learner import Group
+from dgrpo.node.policy.groups import Group
 from dgrpo.node.policy.rereading import Claim, deviations
 from dgrpo.node.policy.sampler import Request, sample
 from dgrpo.node.policy.settings import Engine, Memory

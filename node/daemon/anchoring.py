@@ -49,7 +49,7 @@ class Anchoring:
         """This member's probe and, if it is its turn, its anchor."""
         own = await self._own_probe()
         if isinstance(self.attack, AnchorForger):
-            own = tuple(each + 1 for each in own)
+            own = tuple(each + self.chain.genesis.manifest.slack for each in own)
         mine = self.chain.anchor_source == self.inbox.me
         return own, await self.replica.worker.run(self._write_anchor) if mine else None
 

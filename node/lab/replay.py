@@ -8,7 +8,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from dgrpo.node.errors import Halt, InputError
-from dgrpo.node.policy.learner import state_digests
+from dgrpo.node.policy.digests import state_digests
 from dgrpo.node.round.assembly import build_trainer, require_same_files
 from dgrpo.node.round.batching import Pass
 from dgrpo.node.round.checking import contradiction, examine

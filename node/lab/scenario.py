@@ -52,7 +52,8 @@ def make_scenario(
     """Fills in what a local swarm and its drill need, where the user has not said otherwise."""
     implied: dict[str, Any] = {"min_members": nodes}
     if attack:
-        implied["drills"] = True
+        # A slow attack would otherwise lose its share.
+        implied |= {"drills": True, "shares": "equal"}
     if models:
         implied |= {"heterogeneous": True, "model.name": models[0]}
     drill = plugins.load("attack", attack).drill if attack else {}

@@ -2,17 +2,18 @@
 
 import copy
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from hashlib import sha256
 
 import torch
 from torch import Tensor
 
 from dgrpo.node.grpo.advantages import group_advantages
 from dgrpo.node.grpo.objective import clipped_loss, kl_estimate, sequence_mean_weights
-from dgrpo.node.policy.model import Model, Tokens
+from dgrpo.node.policy.digests import tensors_digest
+from dgrpo.node.policy.groups import Group, without_foreign_losers
+from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_readout, pack
 from dgrpo.node.policy.recomputing import recomputing
 from dgrpo.node.policy.settings import if_memory_runs_out
@@ -25,13 +26,6 @@ RESTART_FLOOR = 0.1
 FLOAT16_SCALES = (2.0**14, 2.0**7, 1.0)
 
 NO_ROOM = "choose a larger --device, or fork with a lower grpo.micro_batch_tokens"
-
-
-@dataclass(frozen=True)
-class Group:
-    prompt: Tokens
-    completions: tuple[Tokens, ...]
-    rewards: tuple[float, ...]
 
 
 @dataclass(frozen=True)
@@ -227,57 +221,3 @@ class Learner:
             for name, parameter in self._parameters.items()
             for part, tensor in self.optimiser.state.get(parameter, {}).items()
         }
-
-
-@torch.no_grad()
-def without_foreign_losers(
-    model: Model, batch: Sequence[Group], settings: GrpoSettings, temperature: float
-) -> list[Group]:
-    """Pushing down what the model would never write has no end, and drags down the text around it."""
-    losers = [
-        Episode(group.prompt, completion)
-        for group in batch
-        for completion, reward in zip(group.completions, group.rewards, strict=True)
-        if reward < max(group.rewards)
-    ]
-    episodes, foreign = list(dict.fromkeys(losers)), set()
-    for micro in pack(model, episodes, settings.micro_batch_tokens):
-        readout, targets_T = completion_readout(model, episodes, micro)
-        chances_T = readout.logprobs(targets_T, temperature).exp()
-        each_chances = chances_T.split([len(episodes[index].completion) for index in micro.order])
-        foreign |= {
-            episodes[index]
-            for index, chances in zip(micro.order, each_chances, strict=True)
-            if chances.min() < settings.min_probability
-        }
-    kept = []
-    for group in batch:
-        pairs = zip(group.completions, group.rewards, strict=True)
-        best = max(group.rewards)
-        completions, rewards = zip(
-            *(
-                (each, reward)
-                for each, reward in pairs
-                if reward == best or Episode(group.prompt, each) not in foreign
-            ),
-            strict=True,
-        )
-        kept.append(Group(group.prompt, completions, rewards))
-    return kept
-
-
-def state_digests(state: Mapping[str, Tensor]) -> bytes:
-    """Of the weights, then of the optimiser."""
-    weights = {key: each for key, each in state.items() if key.startswith("weights/")}
-    return tensors_digest(weights.items()) + tensors_digest(
-        each for each in state.items() if each[0] not in weights
-    )
-
-
-def tensors_digest(tensors: Iterable[tuple[str, Tensor]]) -> bytes:
-    """Over values and shapes. Names only fix the order, since transformers has renamed them before."""
-    digest = sha256()
-    for _, tensor in sorted(tensors, key=lambda named: named[0]):
-        digest.update(str(tuple(tensor.shape)).encode())
-        digest.update(tensor.detach().cpu().reshape(-1).view(torch.uint8).numpy().data)
-    return digest.digest()

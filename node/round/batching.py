@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 from pathlib import Path
 
-from dgrpo.node.policy.learner import Group
+from dgrpo.node.policy.groups import Group
 from dgrpo.node.round.checking import readable_completions
 from dgrpo.node.round.drills import GroupFilter, Scored, SenderTest
 from dgrpo.node.round.trainer import Trainer

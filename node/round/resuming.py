@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from dgrpo.node.errors import Halt
-from dgrpo.node.policy.learner import state_digests
+from dgrpo.node.policy.digests import state_digests
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.checkpoint import (

@@ -3,7 +3,8 @@
 import logging
 from collections.abc import Sequence
 
-from dgrpo.node.policy.learner import Group, Update
+from dgrpo.node.policy.groups import Group
+from dgrpo.node.policy.learner import Update
 from dgrpo.node.round.batching import Pass, accepted_entries, build_batch, filtered
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.measuring import summarise
