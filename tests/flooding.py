@@ -5,6 +5,7 @@ import os
 import time
 from contextlib import suppress
 
+import grpc
 from hivemind.dht.routing import DHTID
 from hivemind.p2p import PeerID
 from hivemind.utils.serializer import MSGPackSerializer
@@ -33,6 +34,8 @@ def three_of_four(nodes, settings=SMALL):
 
 async def as_fourth_member(folder, invite, swarm, scenario):
     """Joins, and then calls `scenario` with a function that makes the flood."""
+    # gRPC waits for every call when its last user goes, and a flood leaves some that never end.
+    grpc.aio.init_grpc_aio()
     (founder,) = invite.addresses
     async with open_rogue(folder, invite.swarm, invite.addresses) as rogue:
         request = rogue.signed(Kind.JOIN, encode_join(Join(invite.credential(rogue.key.peer_id), 0)), 0)
