@@ -26,8 +26,7 @@ class Seed:
         slack = DOUBTFUL_SLACKS * self._slack + DOUBTFUL_DRIFT if beyond_doubt else self._slack
         claims = [Claim(case.prompt, case.tokens, case.seed) for case in cases]
         for found in deviations(self._model, claims, self._sampling, slack):
-            # With no slack, not even an exact tie leaves a choice.
-            if found.margin > slack or not slack:
+            if found.exceeds(slack):
                 return Flaw(
                     found.claim,
                     found.step,

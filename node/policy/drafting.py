@@ -3,13 +3,9 @@
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-import numpy as np
-import torch
-
-from dgrpo.node.policy.choice import choose
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.rereading import Claim, deviations
-from dgrpo.node.policy.sampler import Request
+from dgrpo.node.policy.sampler import Request, token_alone
 from dgrpo.node.swarm.manifest import SamplingSettings
 
 # For each request, a completion of at most that many tokens.
@@ -34,12 +30,12 @@ def settled(
         for found in deviations(model, claims, sampling, slack):
             # What is settled stays, even a margin that rounding now puts just over, or this might not end.
             drafted = found.step >= len(completions[unsettled[found.claim]])
-            if drafted and (found.margin > slack or not slack):
+            if drafted and found.exceeds(slack):
                 first_wrong[found.claim] = min(found.step, first_wrong.get(found.claim, found.step))
         for number, (at, claim) in enumerate(zip(unsettled, claims, strict=True)):
             completions[at] = claim.completion[: first_wrong.get(number)]
             if number in first_wrong:
-                completions[at] += (_next_token(model, claim.prompt + completions[at], claim.seed, sampling),)
+                completions[at] += (token_alone(model, claim.prompt + completions[at], claim.seed, sampling),)
         corrections += len(first_wrong)
         unsettled = [
             at
@@ -49,9 +45,3 @@ def settled(
             and len(completions[at]) < sampling.max_tokens
         ]
     return completions, corrections
-
-
-@torch.inference_mode()
-def _next_token(model: Model, tokens: Tokens, seed: int, sampling: SamplingSettings) -> int:
-    choice = choose(model.next_logits(tokens)[None], np.array([seed]), np.array([len(tokens) - 1]), sampling)
-    return int(choice.tokens_R[0])

@@ -44,6 +44,10 @@ class Deviation:
     step: int
     margin: float
 
+    def exceeds(self, slack: float) -> bool:
+        # With no slack, not even an exact tie leaves a choice.
+        return self.margin > slack or not slack
+
 
 def reread(model: Model, claims: Sequence[Claim], sampling: SamplingSettings) -> Iterator[Reading]:
     """Equal completions share a pass, though each is read against its own seed."""

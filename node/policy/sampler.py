@@ -57,8 +57,9 @@ def _sample_together(
         for place in np.flatnonzero(near_ties):
             # Rounding depends on the batch, so a pass over this row alone has the last word.
             row = active[place]
-            alone = model.next_logits((*prompts[row], *completions[row]))
-            chosen[place] = choose(alone[None], seeds[[row]], positions[[place]], sampling).tokens_R[0]
+            chosen[place] = token_alone(
+                model, (*prompts[row], *completions[row]), requests[row].seed, sampling
+            )
         tokens = chosen.tolist()
         for row, token in zip(active.tolist(), tokens, strict=True):
             completions[row].append(token)
@@ -69,6 +70,13 @@ def _sample_together(
         grown, branches = _distinct([(branches[place], tokens[place]) for place in going])
         decoder.advance([parent for parent, _ in grown], [token for _, token in grown])
     return [tuple(completion) for completion in completions]
+
+
+@torch.inference_mode()
+def token_alone(model: Model, text: Tokens, seed: int, sampling: SamplingSettings) -> int:
+    """The next token, from the one pass that every member computes alike."""
+    choice = choose(model.next_logits(text)[None], np.array([seed]), np.array([len(text) - 1]), sampling)
+    return int(choice.tokens_R[0])
 
 
 def _distinct(items: Sequence[Item]) -> tuple[list[Item], list[int]]:
