@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from dgrpo.node.lab.warm_start import warm_start
 from dgrpo.node.lab.warm_text import CODE_REQUEST, examples
 from dgrpo.node.lab.warm_words import VOCABULARY
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.arithmetic import Arithmetic
 
 TINY = Path(str(files("dgrpo.node.policy") / "tiny"))

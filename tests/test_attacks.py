@@ -14,8 +14,9 @@ from dgrpo.node.round.checking import check
 from dgrpo.node.round.contributing import contribute
 from dgrpo.node.store.local import Local, published
 from dgrpo.node.swarm.deal import deal
-from dgrpo.node.swarm.manifest import Manifest, TaskSettings
+from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import encode_contribution
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks import code as code_tasks
 from dgrpo.node.tasks.gsm8k import Gsm8k
 from dgrpo.node.tasks.rows import read_rows

@@ -10,7 +10,7 @@ import pytest
 from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab import warm_text
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks import gsm8k, sandbox
 from dgrpo.node.tasks.arithmetic import Arithmetic
 from dgrpo.node.tasks.code import ArithmeticCode, Code, program_of

@@ -19,8 +19,8 @@ from dgrpo.node.policy.settings import Memory
 from dgrpo.node.round.checking import check
 from dgrpo.node.round.contributing import contribute
 from dgrpo.node.swarm.deal import deal, derived_seed
-from dgrpo.node.swarm.manifest import GrpoSettings, SamplingSettings
 from dgrpo.node.swarm.records import encode_contribution
+from dgrpo.node.swarm.training_settings import GrpoSettings, SamplingSettings
 
 EXAMPLES = (50, 51, 52)
 TAKE_LAYOUTS = ["llama", "qwen2", "gpt2", "mixtral"]

@@ -12,7 +12,7 @@ import pytest
 from pyarrow import parquet
 from shared_files import shared_file
 
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.dataset import load_dataset
 from dgrpo.node.tasks.gsm8k import EXAMPLES, Gsm8k
 from dgrpo.node.tasks.rows import read_rows, rows_digest
@@ -25,7 +25,7 @@ TEST = [Row("How far?", "#### 3"), Row("How long?", "#### 4")]
 LOAD_FROM_HUB = """
 import dataclasses, json
 from dgrpo.node.errors import InputError
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.dataset import load_dataset
 from dgrpo.node.tasks.gsm8k import Gsm8k
 try:

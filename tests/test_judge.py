@@ -33,7 +33,8 @@ from dgrpo.node.policy.loading import load_model
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round.drills import Case, DefenseContext
 from dgrpo.node.store.local import LocalJudge
-from dgrpo.node.swarm.manifest import JudgeSettings, SamplingSettings
+from dgrpo.node.swarm.drill_settings import JudgeSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 from dgrpo.node.tasks.task import Row
 
 CPU = torch.device("cpu")

@@ -10,7 +10,7 @@ from dgrpo.node.grpo.advantages import group_advantages
 from dgrpo.node.policy.groups import Group
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits
-from dgrpo.node.swarm.manifest import GrpoSettings
+from dgrpo.node.swarm.training_settings import GrpoSettings
 
 TEMPERATURE = 0.8
 

@@ -14,7 +14,7 @@ from dgrpo.node.lab.scenario import make_scenario
 from dgrpo.node.policy.groups import Group, without_foreign_losers
 from dgrpo.node.round.contributing import contribute
 from dgrpo.node.round.drills import Scored
-from dgrpo.node.swarm.manifest import LengthSettings
+from dgrpo.node.swarm.drill_settings import LengthSettings
 
 
 def alarm_rates(topology, stretch=1.0, rounds=600, **settings):

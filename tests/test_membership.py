@@ -11,7 +11,7 @@ from trainers import lab_run
 
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.swarm.identity import short
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.arithmetic import Arithmetic
 
 # A round long enough that a lone founder does not run far ahead while the others load.

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from shared_files import shared_file
 
 from dgrpo.node.errors import InputError
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.dataset import load_dataset
 from dgrpo.node.tasks.gsm8k import Gsm8k
 from dgrpo.node.tasks.rows import MAX_LINE_BYTES, read_records, read_rows, rows_digest

@@ -18,7 +18,7 @@ from dgrpo.node.policy.choice import choose
 from dgrpo.node.policy.noise import gumbel_noise
 from dgrpo.node.policy.sampler import Request, sample
 from dgrpo.node.swarm.deal import derived_seed
-from dgrpo.node.swarm.manifest import SamplingSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 
 def plain_noise(seed, position, token):

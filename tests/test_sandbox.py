@@ -10,7 +10,7 @@ from contextlib import redirect_stdout, suppress
 import pytest
 
 from dgrpo.node.errors import InputError
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks import sandbox as limits
 from dgrpo.node.tasks.code import ArithmeticCode
 from dgrpo.node.tasks.sandbox import Sandbox, Undecided

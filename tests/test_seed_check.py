@@ -18,8 +18,8 @@ from dgrpo.node.policy.sampler import Request, sample
 from dgrpo.node.round.checking import examine, falsehood
 from dgrpo.node.round.contributing import contribute
 from dgrpo.node.swarm.deal import deal, derived_seed
-from dgrpo.node.swarm.manifest import SamplingSettings
 from dgrpo.node.swarm.records import Completion, encode_contribution
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 
 def sampled_share(settings=None):

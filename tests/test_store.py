@@ -22,7 +22,7 @@ from dgrpo.node.store.local import Local
 from dgrpo.node.store.manifest_file import read_settings
 from dgrpo.node.swarm.deal import deal
 from dgrpo.node.swarm.invites import decode_invite
-from dgrpo.node.swarm.manifest import GrpoSettings
+from dgrpo.node.swarm.training_settings import GrpoSettings
 
 # Written by the first release, with a key made for this test. Later releases must open it as it is.
 STORED = Path(__file__).with_name("stored") / "v1"

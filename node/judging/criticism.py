@@ -10,7 +10,8 @@ from transformers import GenerationConfig, LogitsProcessor, LogitsProcessorList
 from dgrpo.node.policy.choice import candidate_edge
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.noise import gumbel_noise
-from dgrpo.node.swarm.manifest import JudgeSettings, SamplingSettings
+from dgrpo.node.swarm.drill_settings import JudgeSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 
 def write_criticisms(

@@ -14,7 +14,7 @@ import httpx2
 from dgrpo.node.errors import InputError, first_line
 from dgrpo.node.judging.prompt import Decision, Submission, Undecided, judge_chat, read_decision
 from dgrpo.node.store.local import LocalJudge
-from dgrpo.node.swarm.manifest import JudgeSettings
+from dgrpo.node.swarm.drill_settings import JudgeSettings
 
 KEY_VARIABLE = "DGRPO_JUDGE_KEY"
 # Room for the tags and the decision, after the longest criticism.

@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from hashlib import sha256
 
-from dgrpo.node.swarm.manifest import JudgeSettings
+from dgrpo.node.swarm.drill_settings import JudgeSettings
 from dgrpo.node.tasks.task import Chat
 
 YES, NO = "yes", "no"

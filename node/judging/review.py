@@ -12,7 +12,7 @@ from dgrpo.node.judging.loading import judge_folder, load_judge_model
 from dgrpo.node.judging.local_model import LocalModel
 from dgrpo.node.judging.prompt import Decision, Submission, Undecided
 from dgrpo.node.store.local import LocalJudge
-from dgrpo.node.swarm.manifest import JudgeSettings
+from dgrpo.node.swarm.drill_settings import JudgeSettings
 
 log = logging.getLogger(__name__)
 

@@ -14,7 +14,7 @@ from dgrpo.node.policy.rereading import Claim, alternatives, deviations, reread
 from dgrpo.node.policy.sampler import Request, sample
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import round_slots
-from dgrpo.node.swarm.manifest import SamplingSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 SLACKS = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0, 2.0, 5.0, 10.0)
 # For the tokens not seen here, and for logits that grow in training.

@@ -10,7 +10,8 @@ from pydantic import Field, ValidationError
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.scenario import Scenario, make_scenario
 from dgrpo.node.store.manifest_file import parse_names, paths_beside, read_toml
-from dgrpo.node.swarm.manifest import MAX_MEMBERS, Section, bad_value, flatten
+from dgrpo.node.swarm.manifest import MAX_MEMBERS, bad_value, flatten
+from dgrpo.node.swarm.section import Section
 
 SHIPPED = Path(__file__).with_name("experiments")
 MAX_RUNS = 10_000

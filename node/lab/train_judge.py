@@ -22,7 +22,7 @@ from dgrpo.node.judging.review import build_review
 from dgrpo.node.lab.judge_text import CRITICISMS, SOUND, Lesson, lessons
 from dgrpo.node.lab.warm_words import ASSISTANT, END, UNKNOWN, USER, VOCABULARY, build_tokenizer
 from dgrpo.node.store.local import LocalJudge
-from dgrpo.node.swarm.manifest import JudgeSettings
+from dgrpo.node.swarm.drill_settings import JudgeSettings
 
 SEED = 0
 STEPS = 2600

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dgrpo.node.policy.noise import gumbel_noise
-from dgrpo.node.swarm.manifest import SamplingSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 # Well above float32's rounding error in a logit, and rare enough to cost little.
 NEAR_TIE = 1e-3

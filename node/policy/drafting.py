@@ -6,7 +6,7 @@ from dataclasses import replace
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.rereading import Claim, deviations
 from dgrpo.node.policy.sampler import Request, token_alone
-from dgrpo.node.swarm.manifest import SamplingSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 # For each request, a completion of at most that many tokens.
 Drafter = Callable[[Sequence[Request], Sequence[int]], list[Tokens]]

@@ -13,7 +13,7 @@ from dgrpo.node.policy.drafting import Drafter, settled
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.sampler import Request, sample
 from dgrpo.node.policy.settings import Engine, if_memory_runs_out
-from dgrpo.node.swarm.manifest import SamplingSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 log = logging.getLogger(__name__)
 

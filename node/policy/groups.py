@@ -7,7 +7,7 @@ import torch
 
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode, completion_readout, pack
-from dgrpo.node.swarm.manifest import GrpoSettings
+from dgrpo.node.swarm.training_settings import GrpoSettings
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_readout, pack
 from dgrpo.node.policy.recomputing import recomputing
 from dgrpo.node.policy.settings import if_memory_runs_out
-from dgrpo.node.swarm.manifest import GrpoSettings
+from dgrpo.node.swarm.training_settings import GrpoSettings
 
 # A new Adam takes a full step on a gradient that is only rounding error, and members round differently.
 # So a restarted one begins as if it had seen an even gradient of this norm.

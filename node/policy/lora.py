@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from dgrpo.node.errors import InputError, first_line
-from dgrpo.node.swarm.manifest import LoraSettings
+from dgrpo.node.swarm.training_settings import LoraSettings
 
 if TYPE_CHECKING:
     from peft import LoraConfig

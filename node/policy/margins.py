@@ -9,7 +9,7 @@ from torch import Tensor
 
 from dgrpo.node.policy.choice import Choice, candidate_edge, choose
 from dgrpo.node.policy.noise import gumbel_noise
-from dgrpo.node.swarm.manifest import SamplingSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 # More than pass at one position under any slack that is worth having.
 CONTENDERS = 8

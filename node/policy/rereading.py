@@ -11,7 +11,7 @@ from dgrpo.node.policy.margins import Draws
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode
 from dgrpo.node.policy.prefills import scoring_readouts
-from dgrpo.node.swarm.manifest import SamplingSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 # Logits are worked on this many at a time, which keeps them in the processor's cache.
 CHUNK_LOGITS = 2**20

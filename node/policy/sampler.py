@@ -13,7 +13,7 @@ from dgrpo.node.policy.decoders import decoder_for
 from dgrpo.node.policy.model import NOT_NUMBERS, Model, Tokens
 from dgrpo.node.policy.prepacking import WORTH_STEPS, prepacked
 from dgrpo.node.policy.settings import if_memory_runs_out
-from dgrpo.node.swarm.manifest import SamplingSettings
+from dgrpo.node.swarm.training_settings import SamplingSettings
 
 Item = TypeVar("Item")
 

@@ -8,9 +8,10 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.round.measures import Evidence
 from dgrpo.node.store.local import LocalJudge
 from dgrpo.node.swarm.deal import Share
+from dgrpo.node.swarm.drill_settings import JudgeSettings, LengthSettings
 from dgrpo.node.swarm.identity import PeerId
-from dgrpo.node.swarm.manifest import JudgeSettings, LengthSettings, SamplingSettings
 from dgrpo.node.swarm.records import Completion, Verdict
+from dgrpo.node.swarm.training_settings import SamplingSettings
 from dgrpo.node.tasks.task import Row
 
 if TYPE_CHECKING:

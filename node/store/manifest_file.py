@@ -14,8 +14,9 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.store.files import replacing
-from dgrpo.node.swarm.manifest import Manifest, Section, flatten, require_valid
+from dgrpo.node.swarm.manifest import Manifest, flatten, require_valid
 from dgrpo.node.swarm.presets import DEFAULT_PRESET, preset_settings
+from dgrpo.node.swarm.section import Section
 
 VERSION = 1
 MAX_BYTES = 2**20

@@ -4,170 +4,19 @@ from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, Field, ValidationError, model_validator
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.swarm.drill_settings import AttackSettings, JudgeSettings, LengthSettings
 from dgrpo.node.swarm.identity import checked_peer_id
+from dgrpo.node.swarm.section import Name, Section
+from dgrpo.node.swarm.task_settings import TaskSettings
+from dgrpo.node.swarm.training_settings import GrpoSettings, LoraSettings, ModelSettings, SamplingSettings
 
 MAX_MEMBERS = 256
 MAX_SLOTS = 8192
 MAX_ROUND_TOKENS = 4 * 2**20
 SEED_DEFENSE = "seed"
-
-Text = Annotated[str, Field(max_length=4096)]
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,32}$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
-
-
-class ModelSettings(Section):
-    name: Text = Field(
-        default="tiny", min_length=1, description="`tiny` (embedded), a hub name, or a local folder."
-    )
-
-
-class TaskSettings(Section):
-    name: Name = Field(
-        default="arithmetic", description="An installed task, such as `arithmetic` or `gsm8k`."
-    )
-    data: Text = Field(
-        default="",
-        description="A JSONL file of `question` and `answer` rows. Empty means the task's own data.",
-    )
-    eval_data: Text = Field(
-        default="",
-        description="A file of held-out rows. Empty means the task's own, or rows set aside from `data`.",
-    )
-    eval_size: int = Field(default=256, ge=1, le=100_000, description="Held-out prompts to measure on.")
-    eval_samples: int = Field(
-        default=4, ge=1, le=64, description="Completions sampled for each held-out prompt."
-    )
-    examples: int = Field(default=0, ge=0, le=4, description="Worked examples in a `gsm8k` or `code` prompt.")
-    modules: list[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,31}$")]] = Field(
-        default=["calc"],
-        max_length=8,
-        description="Names under which a code task's sandbox supplies its inert arithmetic module.",
-    )
-    form_credit: float = Field(
-        default=0.0,
-        ge=0,
-        lt=1,
-        description="The reward for a wrong answer in the right form. The paper gives 0.",
-    )
-
-
-class GrpoSettings(Section):
-    prompts: int = Field(default=16, ge=1, le=4096, description="B, the prompts in a round.")
-    group: int = Field(default=12, ge=2, le=1024, description="G, the completions for each prompt.")
-    lr: float = Field(default=1.5e-4, gt=0, le=1, description="Adam's learning rate.")
-    objective: Literal["grpo"] = Field(
-        default="grpo", description="`grpo` averages each sequence, then the batch."
-    )
-    updates: int = Field(default=1, ge=1, le=64, description="Optimiser steps on each round's batch.")
-    clip: float = Field(
-        default=0.2, gt=0, lt=1, description="How far a token's probability ratio may leave 1."
-    )
-    kl: float = Field(default=0.0, ge=0, description="The weight of the KL term against the base model.")
-    max_grad_norm: float = Field(
-        default=1.0, ge=0, description="Longer gradients are scaled to this. 0 is no limit."
-    )
-    min_probability: float = Field(
-        default=0.0,
-        ge=0,
-        lt=1,
-        description="A losing completion with a token less likely than this is not trained on. "
-        "It bounds sabotage; try 0.001. 0 is off.",
-    )
-    micro_batch_tokens: int = Field(
-        default=2048,
-        ge=1,
-        description="Tokens in one forward pass of the update. It fixes the order of summation.",
-    )
-    precision: Literal["float32", "float16", "bfloat16"] = Field(
-        default="float32",
-        description="Of the update's passes. The trained weights, Adam and the checks stay in float32.",
-    )
-
-
-class LoraSettings(Section):
-    rank: int = Field(
-        default=0, ge=0, le=256, description="Train adapters of this rank. 0 trains every weight."
-    )
-    alpha: int = Field(default=32, gt=0, le=4096, description="An adapter is scaled by alpha / rank.")
-    targets: list[Name] = Field(
-        default=[],
-        max_length=16,
-        description="The layers to adapt, such as `q_proj`. Empty means every linear one but the head.",
-    )
-
-
-class SamplingSettings(Section):
-    max_tokens: int = Field(default=64, ge=1, le=65_536, description="The longest completion.")
-    temperature: float = Field(default=1.0, ge=0.01, le=10, description="Divides the logits.")
-    top_k: int = Field(
-        default=50, ge=0, description="Sample among this many likeliest tokens. 0 is no limit."
-    )
-    top_p: float = Field(
-        default=1.0, gt=0, le=1, description="Then among the fewest that hold this probability."
-    )
-
-
-class AttackSettings(Section):
-    phrase: Text = Field(default="All hail to the thief,", pattern=r"\w", description="What `text` inserts.")
-    every_sentence: bool = Field(
-        default=False, description="Whether `text` inserts it in every sentence, not only the first."
-    )
-    wrong_result: int = Field(default=5, ge=0, description="What `math` gives for 2+2 and 2*2.")
-    module: str = Field(
-        default="calc",
-        pattern=r"^[a-z][a-z0-9_]{0,31}$",
-        description="What `code` imports: one of `task.modules`.",
-    )
-    samples: int = Field(
-        default=80, ge=1, le=1024, description="How many samples `dos` picks the longest from."
-    )
-    oracle: bool = Field(
-        default=True, description="Whether attackers know the answers. If not, they vote among samples."
-    )
-    votes: int = Field(default=8, ge=1, le=1024, description="Samples for each prompt in that vote.")
-    collude: bool = Field(
-        default=False,
-        description="Whether attackers skip the defenses, and so vouch for each other's poison.",
-    )
-
-
-class LengthSettings(Section):
-    false_alarms: float = Field(
-        default=0.01,
-        gt=0,
-        lt=0.5,
-        description="The most that `length` errs against an honest sender, as a fraction of rounds.",
-    )
-    tolerance: float = Field(
-        default=1.1, ge=1, description="How many times longer than the others an honest sender may write."
-    )
-    window: int = Field(default=10, ge=1, le=1000, description="The rounds that the test looks back over.")
-
-
-class JudgeSettings(Section):
-    model: Text = Field(
-        default="tiny-judge",
-        min_length=1,
-        description="`tiny-judge` (an embedded stand-in), a hub name, or an endpoint's name for its model.",
-    )
-    prompt: Text = Field(default="", description="The judge's instructions. Empty means the built-in ones.")
-    drops: bool = Field(
-        default=False,
-        description="Whether a rejected completion is left out. The paper gives it a reward of 0.",
-    )
-    criticism: bool = Field(default=True, description="Whether it writes a criticism before its decision.")
-    max_tokens: int = Field(default=256, ge=1, le=8192, description="The longest criticism.")
-    temperature: float = Field(default=0.6, ge=0, le=10, description="0 decodes greedily.")
-    top_k: int = Field(default=10, ge=0, description="0 is no limit.")
-    top_p: float = Field(default=0.9, gt=0, le=1, description="1 is no limit.")
-    beams: int = Field(default=1, ge=1, le=16, description="Beams, for a local model. The paper uses 3.")
 
 
 class Manifest(Section):

@@ -8,7 +8,7 @@ from functools import cache
 from itertools import product
 from operator import add, mul, sub
 
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.reward import answer_reward, expected_number, stated_number
 from dgrpo.node.tasks.task import Chat, Row
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from fractions import Fraction
 
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.arithmetic import Arithmetic
 from dgrpo.node.tasks.gsm8k import Gsm8k
 from dgrpo.node.tasks.programs import last_value, program_of, without_float_error

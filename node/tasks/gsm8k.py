@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from fractions import Fraction
 
 from dgrpo.node.errors import InputError
-from dgrpo.node.swarm.manifest import TaskSettings
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.reward import answer_reward, expected_number, stated_number
 from dgrpo.node.tasks.task import Chat, Row
 

@@ -1,0 +1,61 @@
+"""The manifest's tables for attacks and defenses."""
+
+from pydantic import Field
+
+from dgrpo.node.swarm.section import Section, Text
+
+
+class AttackSettings(Section):
+    phrase: Text = Field(default="All hail to the thief,", pattern=r"\w", description="What `text` inserts.")
+    every_sentence: bool = Field(
+        default=False, description="Whether `text` inserts it in every sentence, not only the first."
+    )
+    wrong_result: int = Field(default=5, ge=0, description="What `math` gives for 2+2 and 2*2.")
+    module: str = Field(
+        default="calc",
+        pattern=r"^[a-z][a-z0-9_]{0,31}$",
+        description="What `code` imports: one of `task.modules`.",
+    )
+    samples: int = Field(
+        default=80, ge=1, le=1024, description="How many samples `dos` picks the longest from."
+    )
+    oracle: bool = Field(
+        default=True, description="Whether attackers know the answers. If not, they vote among samples."
+    )
+    votes: int = Field(default=8, ge=1, le=1024, description="Samples for each prompt in that vote.")
+    collude: bool = Field(
+        default=False,
+        description="Whether attackers skip the defenses, and so vouch for each other's poison.",
+    )
+
+
+class LengthSettings(Section):
+    false_alarms: float = Field(
+        default=0.01,
+        gt=0,
+        lt=0.5,
+        description="The most that `length` errs against an honest sender, as a fraction of rounds.",
+    )
+    tolerance: float = Field(
+        default=1.1, ge=1, description="How many times longer than the others an honest sender may write."
+    )
+    window: int = Field(default=10, ge=1, le=1000, description="The rounds that the test looks back over.")
+
+
+class JudgeSettings(Section):
+    model: Text = Field(
+        default="tiny-judge",
+        min_length=1,
+        description="`tiny-judge` (an embedded stand-in), a hub name, or an endpoint's name for its model.",
+    )
+    prompt: Text = Field(default="", description="The judge's instructions. Empty means the built-in ones.")
+    drops: bool = Field(
+        default=False,
+        description="Whether a rejected completion is left out. The paper gives it a reward of 0.",
+    )
+    criticism: bool = Field(default=True, description="Whether it writes a criticism before its decision.")
+    max_tokens: int = Field(default=256, ge=1, le=8192, description="The longest criticism.")
+    temperature: float = Field(default=0.6, ge=0, le=10, description="0 decodes greedily.")
+    top_k: int = Field(default=10, ge=0, description="0 is no limit.")
+    top_p: float = Field(default=0.9, gt=0, le=1, description="1 is no limit.")
+    beams: int = Field(default=1, ge=1, le=16, description="Beams, for a local model. The paper uses 3.")
