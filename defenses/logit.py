@@ -30,10 +30,16 @@ class Logit:
         # Rounding can move an honest token just across the edge.
         self._tolerance = NEAR_TIE + context.slack
 
-    @torch.inference_mode()
     def accepts(self, cases: Sequence[Case]) -> list[bool]:
+        return [token is None for token in self._failing_tokens(cases)]
+
+    def failing_token(self, case: Case) -> int | None:
+        return self._failing_tokens([case])[0]
+
+    @torch.inference_mode()
+    def _failing_tokens(self, cases: Sequence[Case]) -> list[int | None]:
         episodes = list(dict.fromkeys(Episode(case.prompt, case.tokens) for case in cases))
-        plausible = {}
+        failing = {}
         for order, readout in scoring_readouts(self._model, episodes):
             targets_T = self._model.tensor([token for index in order for token in episodes[index].completion])
             inside_T = torch.cat(
@@ -41,8 +47,8 @@ class Logit:
             )
             lengths = [len(episodes[index].completion) for index in order]
             for index, inside in zip(order, inside_T.split(lengths), strict=True):
-                plausible[episodes[index]] = bool(inside.all())
-        return [plausible[Episode(case.prompt, case.tokens)] for case in cases]
+                failing[episodes[index]] = None if inside.all() else inside.tolist().index(False)
+        return [failing[Episode(case.prompt, case.tokens)] for case in cases]
 
     def _inside(self, logits_TV: Tensor, targets_T: Tensor) -> Tensor:
         scaled_TV = logits_TV.float() / self._sampling.temperature

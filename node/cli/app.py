@@ -5,7 +5,20 @@ import sys
 
 import typer
 
-from dgrpo.node.cli import audits, experiments, files, leaving, reach, runs, start, watch
+from dgrpo.node.cli import (
+    audits,
+    dashboards,
+    doctor,
+    experiments,
+    exporting,
+    files,
+    inspecting,
+    leaving,
+    reach,
+    runs,
+    start,
+    watch,
+)
 from dgrpo.node.cli.terminal import printable, show_logs
 from dgrpo.node.errors import Halt, InputError
 
@@ -25,6 +38,11 @@ for command in (
     watch.invite,
     watch.status,
     watch.peers,
+    inspecting.inspect,
+    dashboards.dashboard,
+    dashboards.report,
+    doctor.doctor,
+    exporting.export,
     leaving.pause,
     leaving.leave,
     leaving.fork,
@@ -34,6 +52,7 @@ for command in (
     audits.replay,
 ):
     app.command()(command)
+app.command("eval")(exporting.evaluate)
 
 
 def main() -> None:
@@ -52,4 +71,4 @@ def main() -> None:
             f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
         )
         print(f"error: {printable(str(cause))}", file=sys.stderr)
-        sys.exit(2 if isinstance(error, InputError) else 1)
+        sys.exit(getattr(error, "exit_status", 1))

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Option
 
 from dgrpo.node import plugins
-from dgrpo.node.cli import options, reach
+from dgrpo.node.cli import dashboards, exporting, options, reach
 from dgrpo.node.cli.terminal import Progress, showing_progress
 from dgrpo.node.cli.watch import PRIVATE_ADDRESSES, invite_text, is_reachable, read_status
 from dgrpo.node.daemon.plan import Plan
@@ -72,7 +72,9 @@ def start(
         int | None, Option(min=2, metavar="N", help="And as many anchors. The default is 2.")
     ] = None,
     judge: options.JudgeAssignments = None,
-    evaluate: Annotated[bool, Option(help="Measure on held-out prompts at round 0 and at --rounds.")] = True,
+    evaluate: Annotated[bool, Option(help="Measure on held-out prompts, and keep the best weights.")] = True,
+    evaluate_every: exporting.EvaluateEvery = None,
+    dashboard: dashboards.Address = None,
 ) -> None:
     """Run a node: found a swarm, join one, or resume the one in its home."""
     if join is not None and (swarm_file or preset):
@@ -107,6 +109,7 @@ def start(
             attack=attack,
             rounds=rounds,
             evaluate=evaluate,
+            evaluate_every=evaluate_every,
             reach=reach.with_flags(remembered.reach, port_map, announce, relays, offer_relay),
             retention=remembered.retention.model_copy(
                 update={key: kept[key] for key in kept if kept[key] is not None}
@@ -122,7 +125,8 @@ def start(
             founding, local = published(manifest, local)
             plan = replace(plan, founding=founding, local=local)
             plan.require_fit(founding)
-        _run(plan)
+        with dashboards.serving(home, dashboard):
+            _run(plan)
 
 
 def _stored_genesis(home: Home) -> Genesis | None:

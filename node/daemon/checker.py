@@ -43,6 +43,11 @@ class Checker:
             return outcomes
         return {contribution.signer: await self._verdict(contribution) for contribution in contributions}
 
+    async def on_refused(self, outcomes: Outcomes, contributions: Sequence[Signed]) -> Outcomes:
+        return {
+            each.signer: await self._verdict(each) for each in contributions if outcomes[each.signer].refusal
+        }
+
     async def _verdict(self, contribution: Signed) -> Verdict:
         if contribution.id not in self._verdicts:
             sender = contribution.signer

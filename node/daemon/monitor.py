@@ -10,7 +10,7 @@ from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.status import PeerStatus, Status
 from dgrpo.node.net.network import Network
-from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally, total
+from dgrpo.node.round.measures import Alarm, Evaluation, RoundSummary, Tally, total
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
 from dgrpo.node.swarm.identity import PeerId, short
@@ -33,6 +33,10 @@ class Monitor:
         self._totals: dict[PeerId, Tally] = {}
         self._counted_round = 0
         self._last = Tally()
+        self._last_taught: RoundSummary | None = None
+        self._alarm: Alarm | None = None
+        self._alarm_round: int | None = None
+        self.halted_at: int | None = None
         self.round = self.first_round = 0
         self.drift: dict[PeerId, float] = {}
         self.weights_digest = ""
@@ -57,6 +61,9 @@ class Monitor:
         if summary.round > self._counted_round:
             self._counted_round, self._last = summary.round, total(summary.senders.values())
             self._anchor_bytes += summary.anchor_bytes
+            self._last_taught = summary if summary.stability else self._last_taught
+            self._alarm = summary.alarm
+            self._alarm_round = self._alarm_round or (summary.round if summary.alarm else None)
             for sender, tally in summary.senders.items():
                 self._totals[sender] = total([self._totals.get(sender, Tally()), tally])
 
@@ -101,6 +108,11 @@ class Monitor:
             bytes_sent=self._network.tunnel.bytes_sent,
             bytes_received=self._network.tunnel.bytes_received,
             messages_received=self._inbox.messages_received,
+            stability=self._last_taught.stability if self._last_taught else None,
+            gradient_norm=self._last_taught.gradient_norm if self._last_taught else None,
+            alarm_round=self._alarm_round,
+            alarm=self._alarm,
+            halted_at=self.halted_at,
         )
 
     def _peer(self, peer: PeerId) -> PeerStatus:
@@ -127,4 +139,5 @@ class Monitor:
             delayed_seconds=self._network.tunnel.allowance(peer, calling=True).delayed_seconds,
             share=self._inbox.chain.progress.owners.count(peer),
             speed=self._inbox.chain.speeds.get(peer),
+            stability=self._last_taught.sender_stability.get(peer) if self._last_taught else None,
         )

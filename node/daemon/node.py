@@ -73,15 +73,13 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
             ):
                 monitor.write(running=True)
                 audience.ready(founded=genesis.founder == inbox.me and chain.height.round == 0)
-                if plan.evaluate and replica.round == 0:
-                    await replica.evaluate()
+                await replica.evaluator.on_start(replica.round)
                 for before, commit, _ in ledger.history(genesis, since=replica.round + 1):
                     await replica.apply(before, commit, replica.checker(before))
                 _on_signal(loop.stop)
                 await loop.run()
                 await replica.save()
-                if plan.evaluate and replica.round == plan.rounds:
-                    await replica.evaluate()
+                await replica.evaluator.on_stop(replica.round)
                 await loop.linger()
         monitor.doing("stopped")
     except BaseException as error:

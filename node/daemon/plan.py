@@ -30,6 +30,7 @@ class Plan:
     attack: str | None = None
     rounds: int | None = None
     evaluate: bool = True
+    evaluate_every: int | None = None
     reach: Reach = field(default_factory=Reach)
     retention: Retention = field(default_factory=Retention)
 

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from dgrpo.node.daemon.checker import AnchorCheck, Checker
+from dgrpo.node.daemon.evaluating import Evaluator
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.pace import Pace
 from dgrpo.node.daemon.plan import Plan
@@ -13,8 +14,7 @@ from dgrpo.node.daemon.startup import Member
 from dgrpo.node.round import resuming
 from dgrpo.node.round.batching import Pass
 from dgrpo.node.round.checking import checking_as
-from dgrpo.node.round.measures import Evaluation, RoundSummary
-from dgrpo.node.round.measuring import evaluate
+from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.updating import apply_round
 from dgrpo.node.store.retention import served_names, tidy
 from dgrpo.node.store.shelf import ANCHOR, ORIGIN, Shelf, anchor_name, snapshot_name
@@ -50,10 +50,9 @@ class Replica:
         self.round = 0
         self.weights_digest = b""
         self.pace = Pace()
+        self.evaluator = Evaluator(plan, member, monitor)
 
     async def restore(self, last_agreed: int) -> None:
-        for round_number, stored in self._ledger.evaluations().items():
-            self._monitor.held_out[round_number] = Evaluation.model_validate_json(stored)
         rounds = range(max(0, self._ledger.first_round() - 1), last_agreed + 1)
         self._monitor.first_round = self._ledger.first_round()
         self._saved_round = await self.worker.run(
@@ -98,7 +97,8 @@ class Replica:
         outcomes = await checker.for_update(findings.outcomes, commit.contributions)
         bodies = {contribution.signer: contribution.body for contribution in commit.contributions}
         anchor_file = self.shelf.folder / anchor_name(anchor) if anchor else None
-        self._passes.append(Pass(checker.deal, outcomes, bodies, findings.strikes, anchor_file))
+        own = await checker.on_refused(outcomes, commit.contributions)
+        self._passes.append(Pass(checker.deal, outcomes, bodies, findings.strikes, anchor_file, own))
         if not chain.ends_round(findings.outcomes):
             return
         self._monitor.doing(f"updating on round {round_number}")
@@ -112,6 +112,7 @@ class Replica:
             await self._save_snapshot()
         elif time.monotonic() - self._saved_at >= CHECKPOINT_EVERY:
             await self.save()
+        await self.evaluator.after_round(round_number)
 
     async def take_weights(self, path: Path, vouched: bytes | None) -> None:
         await self.worker.run(resuming.restore, self.trainer, path, self._genesis.swarm, vouched)
@@ -127,14 +128,6 @@ class Replica:
     def tidy(self) -> None:
         tidy(self._ledger, self.shelf, self._retention, self.round)
         self._monitor.first_round = self._ledger.first_round()
-
-    async def evaluate(self) -> None:
-        if self.round not in self._monitor.held_out and self.trainer.dataset.held_out:
-            self._monitor.doing("measuring on held-out prompts")
-            evaluation = await self.worker.run(evaluate, self.trainer)
-            self._ledger.record_evaluation(self.round, evaluation.model_dump_json())
-            self._monitor.held_out[self.round] = evaluation
-            log.info("held-out reward after round %d: %.3f", self.round, evaluation.reward or 0)
 
     async def save(self) -> None:
         if self.round > self._saved_round:

@@ -4,7 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from dgrpo.node.round.measures import Evaluation
+from dgrpo.node.round.measures import Alarm, Evaluation, Stability
 from dgrpo.node.swarm.identity import PeerId
 
 WAITING_TO_JOIN = "waiting to join"
@@ -35,6 +35,8 @@ class PeerStatus(BaseModel):
     # Its slots in the open pass, and the slots an hour that the ledger records for it.
     share: int = 0
     speed: int | None = None
+    # Of its tokens in the last round that had signal.
+    stability: Stability | None = None
 
 
 class Status(BaseModel):
@@ -74,3 +76,11 @@ class Status(BaseModel):
     bytes_sent: int = 0
     bytes_received: int = 0
     messages_received: int = 0
+    # Of the last round that had signal.
+    stability: Stability | None = None
+    gradient_norm: float | None = None
+    # The round in which the alarm was first raised, and the alarm if it still is.
+    alarm_round: int | None = None
+    alarm: Alarm | None = None
+    # The last good round, if the members have agreed to halt.
+    halted_at: int | None = None

@@ -83,7 +83,10 @@ class VirtualSwarm:
             self._require_true(findings.outcomes, own, dealt, bodies)
             outcomes = {name: findings.outcomes}
         self.chain = self.chain.following(findings, b"", self.chain.roster)
-        return {name: Pass(dealt, each, bodies, findings.strikes) for name, each in outcomes.items()}
+        return {
+            name: Pass(dealt, each, bodies, findings.strikes, own=seen[name])
+            for name, each in outcomes.items()
+        }
 
     def _own_verdicts(
         self, honest: Outcomes, dealt: Deal, bodies: Mapping[PeerId, bytes]

@@ -20,7 +20,7 @@ from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.local import Local, Precision, require_local_copies
 from dgrpo.node.swarm.genesis import DATA_DIGEST
 from dgrpo.node.swarm.manifest import Manifest
-from dgrpo.node.tasks.dataset import Dataset, load_dataset
+from dgrpo.node.tasks.dataset import Dataset, dataset_for
 from dgrpo.node.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -32,14 +32,7 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     """Call it on the thread that will compute, since the thread count is set for the caller."""
     require_local_copies(manifest, local)
     task: Task = plugins.load("task", manifest.task.name)(manifest.task)
-    dataset = load_dataset(
-        task,
-        data=local.data,
-        # Rows are set aside by the manifest's rule alone, or members would train on different ones.
-        eval_data=local.eval_data if manifest.task.eval_data else None,
-        eval_size=manifest.task.eval_size,
-        set_aside=bool(manifest.task.data) and not manifest.task.eval_data,
-    )
+    dataset = dataset_for(task, manifest.task, local.data, local.eval_data)
     name = local.model or manifest.model.name
     # More threads only slow an embedded model down, and its members then round alike.
     torch.set_num_threads(local.threads or (1 if name in EMBEDDED else torch.get_num_threads()))

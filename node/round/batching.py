@@ -1,7 +1,7 @@
 """From agreed outcomes to the batch that the learner gets."""
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import groupby
 from pathlib import Path
 
@@ -25,6 +25,8 @@ class Pass:
     struck: Collection[PeerId] = ()
     # The file of the anchor that it adopted.
     anchor: Path | None = None
+    # This member's verdicts on the refused contributions, which say where each fails.
+    own: Outcomes = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -35,13 +37,14 @@ class Entry:
     sender: PeerId
     completion: Completion
     mark: Mark
+    pass_number: int = 0
 
 
 def accepted_entries(trainer: Trainer, passes: Sequence[Pass]) -> list[Entry]:
     """In slot order, so that nothing after this depends on who sampled what, or in which pass."""
     entries = [
-        Entry(slot, sender, completion, mark)
-        for each in passes
+        Entry(slot, sender, completion, mark, number)
+        for number, each in enumerate(passes)
         for sender, outcome in each.outcomes.items()
         if not outcome.refusal
         for slot, completion, mark in zip(

@@ -39,7 +39,7 @@ def examine(trainer: Trainer, share: Share, body: bytes, *, defend: bool = True)
         for completion in [] if trainer.manifest.heterogeneous else completions:
             _check_tokens(trainer, completion)
     except Refused as refusal:
-        return Verdict(digest_of(body), SHAPE), str(refusal)
+        return Verdict(digest_of(body), SHAPE, cause=str(refusal)), str(refusal)
     rows = [trainer.row(completion.row) for completion in completions]
     cases = [
         Case(row, prompt, completion.tokens, completion.text, slot.seed)
@@ -49,7 +49,8 @@ def examine(trainer: Trainer, share: Share, body: bytes, *, defend: bool = True)
         if isinstance(defense, Verifier) and (flaw := defense.flaw(cases, beyond_doubt=not defend)):
             slot = share[flaw.case]
             where = f"prompt {slot.prompt}, sample {slot.sample}, token {flaw.token}"
-            return Verdict(digest_of(body), name), f"it fails the {name} check at {where}: {flaw.cause}"
+            cause = f"it fails the {name} check at {where}: {flaw.cause}"
+            return Verdict(digest_of(body), name, cause=cause, place=(flaw.case, flaw.token)), cause
     objections = _objections(trainer, cases) if defend else [()] * len(rows)
     return Verdict(digest_of(body), marks=tuple(map(Mark, _rewards(trainer, cases), objections))), ""
 

@@ -144,6 +144,13 @@ class Reviewer(Protocol):
 
 
 @runtime_checkable
+class TokenReviewer(Protocol):
+    """A reviewer that can say which token it objects to."""
+
+    def failing_token(self, case: Case) -> int | None: ...
+
+
+@runtime_checkable
 class GroupFilter(Protocol):
     """A defense that looks at a group's agreed rewards. It must give every member the same result."""
 

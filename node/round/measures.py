@@ -19,6 +19,11 @@ class Tally(BaseModel):
     rejected: int = 0
     # Left out because the reward function gave no number.
     unscored: int = 0
+    # The rejected ones, by the check or defense that objected.
+    reasons: dict[str, int] = {}
+    # Contributions that had a share and came in time.
+    accepted_shares: int = 0
+    rejected_shares: int = 0
     # Rounds in which it was caught cheating.
     strikes: int = 0
     scored: int = 0
@@ -58,6 +63,59 @@ def total(tallies: Iterable[Tally]) -> Tally:
     return Tally(**sums)
 
 
+class Rejection(BaseModel):
+    """A refused contribution, or the first of a sender's completions that a defense objects to."""
+
+    sender: PeerId
+    pass_number: int = 0
+    check: str
+    # As this member sees it. Empty if it found nothing itself, or the defense gives no cause.
+    cause: str = ""
+    # The slot, where one completion is at fault.
+    prompt: int | None = None
+    sample: int | None = None
+    # Both may be cut short. The text is a peer's.
+    question: str = ""
+    text: str = ""
+    # The failing token's place in the completion, and its characters in `text`. A stop token has none.
+    token: int | None = None
+    span: tuple[int, int] | None = None
+
+
+class Bucket(BaseModel):
+    """The tokens whose probability is at most `up_to`, and over the previous bucket's."""
+
+    up_to: float
+    tokens: int
+    rho_mean: float
+    rho_std: float
+
+
+class Stability(BaseModel):
+    """Over the tokens that the update learned from. rho is the learner's probability over the sampler's."""
+
+    tokens: int
+    # The sum of advantage x (token weight - 1), and the fraction clipped, as means over the round's updates.
+    j: float
+    clipped: float
+    entropy: float
+    # Of the loss by the logits. Unlike the weights' gradient, it splits by sender at no cost.
+    logit_gradient_norm: float
+    # Only where contributions carry log-probabilities. `discrepancy` is the mean of |log rho|.
+    rho_mean: float | None = None
+    rho_std: float | None = None
+    discrepancy: float | None = None
+    rho_buckets: list[Bucket] = []
+
+
+class Alarm(BaseModel):
+    round: int
+    # Of J with the round, over the window that ends here.
+    correlation: float
+    # What it saw, and what to try.
+    message: str
+
+
 class RoundSummary(BaseModel):
     round: int
     weights_digest: str
@@ -73,6 +131,12 @@ class RoundSummary(BaseModel):
     anchor_bytes: int = 0
     # What the round adds to each running test of the senders.
     evidence: dict[str, Evidence] = {}
+    rejections: list[Rejection] = []
+    # None in a round without signal.
+    stability: Stability | None = None
+    sender_stability: dict[PeerId, Stability] = {}
+    # In every round in which it is raised.
+    alarm: Alarm | None = None
 
 
 class Evaluation(BaseModel):

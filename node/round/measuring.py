@@ -21,14 +21,18 @@ def summarise(
             tally.strikes |= sender in each.struck
             if sender not in each.outcomes:
                 tally.missing += len(share)
-            elif each.outcomes[sender].refusal:
+            elif refusal := each.outcomes[sender].refusal:
                 tally.completions += len(share)
-                tally.rejected += len(share)
+                tally.rejected_shares += bool(share)
+                _reject(tally, refusal, len(share))
+            else:
+                tally.accepted_shares += bool(share)
     for entry in entries:
         tally, completion = senders[entry.sender], entry.completion
         row = trainer.row(completion.row)
         _count(trainer, tally, row, completion.text, len(completion.tokens), entry.mark.reward)
-        tally.rejected += bool(entry.mark.objections)
+        if entry.mark.objections:
+            _reject(tally, entry.mark.objections[0], 1)
     return RoundSummary(
         round=round_number,
         weights_digest=trainer.learner.weights_digest().hex(),
@@ -63,6 +67,11 @@ def evaluate(trainer: Trainer) -> Evaluation:
         eligible=tally.eligible,
         completions=len(rows),
     )
+
+
+def _reject(tally: Tally, reason: str, completions: int) -> None:
+    tally.rejected += completions
+    tally.reasons[reason] = tally.reasons.get(reason, 0) + completions
 
 
 def _count(trainer: Trainer, tally: Tally, row: Row, text: str, length: int, reward: float | None) -> None:

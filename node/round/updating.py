@@ -8,6 +8,7 @@ from dgrpo.node.policy.learner import Update
 from dgrpo.node.round.batching import Pass, accepted_entries, build_batch, filtered
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.measuring import summarise
+from dgrpo.node.round.rejections import rejections
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.weights_file import read_weights
 
@@ -22,8 +23,9 @@ def apply_round(trainer: Trainer, round_number: int, passes: Sequence[Pass]) -> 
         trainer.learner.restart_from(read_weights(anchor, trainer.learner.weights()))
     trainer.forget_evidence_before(round_number, anchored=bool(anchor))
     entries = filtered(trainer, accepted_entries(trainer, passes))
+    rejected = list(rejections(trainer, passes, entries))
     done = _update(trainer, build_batch(trainer, entries))
-    return summarise(trainer, round_number, passes, entries, done)
+    return summarise(trainer, round_number, passes, entries, done).model_copy(update={"rejections": rejected})
 
 
 def _update(trainer: Trainer, batch: Sequence[Group]) -> Update:

@@ -88,6 +88,20 @@ class Home:
     def status_file(self) -> Path:
         return self.folder / "status.json"
 
+    @property
+    def metrics_file(self) -> Path:
+        return self.folder / "metrics.jsonl"
+
+    @property
+    def dashboard_file(self) -> Path:
+        """Holds the dashboard's URL while it is served."""
+        return self.folder / "dashboard.url"
+
+    @property
+    def best_file(self) -> Path:
+        """The weights with the best held-out reward so far."""
+        return self.folder / "best.safetensors"
+
     @contextmanager
     def locked(self) -> Iterator[None]:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from dgrpo.node.swarm.blobs import Blob
 from dgrpo.node.swarm.identity import PeerId, public_key_of
@@ -39,6 +39,9 @@ class Verdict:
     digest: bytes
     refusal: str = ""
     marks: tuple[Mark, ...] = ()
+    # In a member's own refusal: why, and the failing completion's and token's places. They are not sent.
+    cause: str = field(default="", compare=False)
+    place: tuple[int, int] | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.rows import read_rows, rows_digest
 from dgrpo.node.tasks.task import Row, Task
 
@@ -20,6 +21,18 @@ class Dataset:
     held_out: Sequence[Row]
     # Of the source's rows before any is set aside, so the task's own rows and a file of them agree.
     digest: str
+
+
+def dataset_for(task: Task, settings: TaskSettings, data: Path | None, eval_data: Path | None) -> Dataset:
+    """`settings` are as published, and the paths are this machine's copies."""
+    return load_dataset(
+        task,
+        data=data,
+        # Rows are set aside by the manifest's rule alone, or members would train on different ones.
+        eval_data=eval_data if settings.eval_data else None,
+        eval_size=settings.eval_size,
+        set_aside=bool(settings.data) and not settings.eval_data,
+    )
 
 
 def load_dataset(

@@ -1,0 +1,5 @@
+"""`doctor`: whether this machine can run a swarm's manifest."""
+
+
+def doctor() -> None:
+    raise NotImplementedError

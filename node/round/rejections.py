@@ -1,0 +1,68 @@
+"""What an operator is shown of a round's rejected completions."""
+
+from collections.abc import Iterator, Sequence
+
+from dgrpo.node.round.batching import Entry, Pass
+from dgrpo.node.round.checking import readable_completions
+from dgrpo.node.round.drills import Case, TokenReviewer
+from dgrpo.node.round.measures import Rejection
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.deal import Slot
+from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.records import Completion
+
+# Of a question, and of a completion past its failing token. Every round's summary is kept.
+SHOWN_CHARACTERS = 1000
+
+
+def rejections(trainer: Trainer, passes: Sequence[Pass], entries: Sequence[Entry]) -> Iterator[Rejection]:
+    """Before the update, since a defense may read a completion again."""
+    for number, each in enumerate(passes):
+        for sender, outcome in sorted(each.outcomes.items()):
+            if outcome.refusal:
+                yield _refusal(trainer, each, sender).model_copy(update={"pass_number": number})
+    shown = set()
+    for entry in entries:
+        if entry.mark.objections and entry.sender not in shown:
+            shown.add(entry.sender)
+            yield _objection(trainer, entry)
+
+
+def _refusal(trainer: Trainer, agreed: Pass, sender: PeerId) -> Rejection:
+    own = agreed.own.get(sender, agreed.outcomes[sender])
+    rejection = Rejection(sender=sender, check=agreed.outcomes[sender].refusal, cause=own.cause)
+    if own.place is None:
+        return rejection
+    (at, token), share = own.place, agreed.deal[sender]
+    completion = readable_completions(trainer, share, agreed.bodies[sender])[at]
+    return _located(trainer, rejection, share[at], completion, token)
+
+
+def _objection(trainer: Trainer, entry: Entry) -> Rejection:
+    name, completion, token = entry.mark.objections[0], entry.completion, None
+    if isinstance(defense := trainer.defenses.get(name), TokenReviewer):
+        row = trainer.row(completion.row)
+        token = defense.failing_token(Case(row, *trainer.prompts([row]), completion.tokens, completion.text))
+    rejection = Rejection(sender=entry.sender, pass_number=entry.pass_number, check=name)
+    return _located(trainer, rejection, entry.slot, completion, token)
+
+
+def _located(
+    trainer: Trainer, rejection: Rejection, slot: Slot, completion: Completion, token: int | None
+) -> Rejection:
+    span = None
+    if token is not None:
+        start, end = (
+            len(trainer.model.decode_completion(completion.tokens[:at])) for at in (token, token + 1)
+        )
+        span = (start, end)
+    return rejection.model_copy(
+        update={
+            "prompt": slot.prompt,
+            "sample": slot.sample,
+            "question": trainer.row(completion.row).question[:SHOWN_CHARACTERS],
+            "text": completion.text[: (span[1] if span else 0) + SHOWN_CHARACTERS],
+            "token": token,
+            "span": span,
+        }
+    )
