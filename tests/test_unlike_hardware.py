@@ -51,14 +51,14 @@ def test_a_poisoned_anchor_is_refused_and_a_joiner_starts_from_an_honest_one(nod
     status = founder.status()
     nodes.kill_all()
 
-    forger = attacker.status().peer_id[-6:]
+    forger = attacker.status().name
     assert f"refused the anchor of {forger}: it is 0.9" in scalar.log
     assert f"anchored on the weights of {forger}" not in founder.log
     assert "fetched the anchor before round" in joiner.log and 20 not in joiner.summaries()
     # Not in any one round: after an anchor they are alike until a round has something to learn from.
     theirs = {each.weights_digest for each in scalar.summaries().values()}
     assert any(each.weights_digest not in theirs for at, each in founder.summaries().items() if at <= reached)
-    assert all(peer.drift < 0.005 for peer in status.peers if not peer.peer_id.endswith(forger))
+    assert all(peer.drift < 0.005 for peer in status.peers if peer.name != forger)
     assert_nobody_was_struck(founder)
     audit = run_json("replay", "--home", founder.home)
     assert audit["round"] >= reached and audit["strikes"] == []

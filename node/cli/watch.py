@@ -155,7 +155,9 @@ def read_status(folder: Path) -> Status:
     running = home.is_running()
     if running != now.running:
         now.state = "starting or stopping" if running else "stopped without warning"
+        now.phase = "starting" if running else "stopped"
     now.running = running
+    now.phase = now.phase if running else "stopped"
     for peer in [] if running else now.peers:
         peer.link, peer.latency_ms = "this node" if peer.me else "unknown", None
     return now

@@ -8,12 +8,13 @@ from collections.abc import Callable, Iterable
 
 from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
-from dgrpo.node.daemon.status import PeerStatus, Status
+from dgrpo.node.daemon.status import PeerStatus, Phase, Status
 from dgrpo.node.net.network import Network
 from dgrpo.node.round.measures import Alarm, Evaluation, RoundSummary, Tally, total
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
 from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.swarm.messages import Kind
 from dgrpo.node.swarm.quorum import tolerated_liars
 
 log = logging.getLogger(__name__)
@@ -21,6 +22,10 @@ log = logging.getLogger(__name__)
 WRITE_EVERY = 0.5
 FIRST_REMINDER = 10.0
 LONGEST_SILENCE = 300.0
+# Every round has a few short waits, which are part of training.
+ROUTINE_WAIT = 3.0
+EVICTED_SHOWN = 16
+STARTING = "starting"
 
 
 class Monitor:
@@ -41,7 +46,7 @@ class Monitor:
         self.drift: dict[PeerId, float] = {}
         self.weights_digest = ""
         self.held_out: dict[int, Evaluation] = {}
-        self.doing("starting")
+        self.doing(STARTING)
 
     def doing(self, state: str) -> None:
         self._describe: Callable[[], str] = lambda: state
@@ -80,13 +85,41 @@ class Monitor:
         with replacing(self._home.status_file, durable=False) as draft:
             draft.write_text(self._status(running).model_dump_json(), encoding="utf-8")
 
+    def _phase(self, state: str) -> Phase:
+        chain, is_waiting = self._inbox.chain, self._remind_after < float("inf")
+        if state == STARTING:
+            return "starting"
+        if self._swarm_round() > self.round + 2:
+            return "catching up"
+        if chain.height.round == 0:
+            return "waiting" if is_waiting else "starting"
+        is_held_up = is_waiting and time.monotonic() - self._since >= ROUTINE_WAIT and not self._is_checking()
+        return "waiting" if is_held_up or self._inbox.me not in chain.members else "training"
+
+    def _swarm_round(self) -> int:
+        """The highest that this node's ledger shows, or that more peers claim than may lie."""
+        chain, links = self._inbox.chain, self._gossip.links.values()
+        claims = sorted(
+            (link.height.round for link in links if link.height and not link.trouble), reverse=True
+        )
+        return max([chain.height.round, *claims[tolerated_liars(len(chain.members)) :]])
+
+    def _is_checking(self) -> bool:
+        """With every contribution in and no report out, the wait is for this node's own work."""
+        pool = self._inbox.pool
+        arrived = pool.chain.awaited <= pool.firsts(Kind.CONTRIBUTION).keys()
+        return arrived and self._inbox.me not in pool.firsts(Kind.REPORT)
+
     def _status(self, running: bool) -> Status:
-        chain = self._inbox.chain
+        chain, state = self._inbox.chain, self._describe()
+        phase = self._phase(state) if running else "stopped"
+        evicted = sorted(chain.roster.evicted, key=chain.roster.evicted.__getitem__)
         return Status(
             peer_id=self._inbox.me,
             swarm_id=chain.genesis.swarm.hex(),
             running=running,
-            state=self._describe(),
+            phase=phase,
+            state=state,
             round=self.round,
             weights_digest=self.weights_digest,
             members=len(chain.members),
@@ -113,11 +146,16 @@ class Monitor:
             alarm_round=self._alarm_round,
             alarm=self._alarm,
             halted_at=self.halted_at,
+            waiting_for=[peer for peer in self._gossip.links if phase == "waiting" and short(peer) in state],
+            swarm_round=self._swarm_round() if phase == "catching up" else None,
+            evicted_peers=[self._peer(peer) for peer in evicted[-EVICTED_SHOWN:]],
         )
 
     def _peer(self, peer: PeerId) -> PeerStatus:
         link, tally = self._gossip.links.get(peer), self._totals.get(peer, Tally())
-        if peer == self._inbox.me:
+        if peer in self._inbox.chain.roster.evicted:
+            state = "evicted"
+        elif peer == self._inbox.me:
             state = "this node"
         else:
             state = (link.trouble or ("connected" if link.height else "")) if link else ""
@@ -140,4 +178,7 @@ class Monitor:
             share=self._inbox.chain.progress.owners.count(peer),
             speed=self._inbox.chain.speeds.get(peer),
             stability=self._last_taught.sender_stability.get(peer) if self._last_taught else None,
+            accepted_shares=tally.accepted_shares,
+            rejected_shares=tally.rejected_shares,
+            reasons=tally.reasons,
         )

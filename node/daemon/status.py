@@ -2,16 +2,26 @@
 
 from typing import Literal
 
-from pydantic import BaseModel
+from pydantic import BaseModel, computed_field
 
 from dgrpo.node.round.measures import Alarm, Evaluation, Stability
-from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.identity import PeerId, short
 
 WAITING_TO_JOIN = "waiting to join"
 
+Phase = Literal["starting", "training", "catching up", "waiting", "stopped"]
 
-class PeerStatus(BaseModel):
+
+class _Named(BaseModel):
     peer_id: PeerId
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def name(self) -> str:
+        return short(self.peer_id)
+
+
+class PeerStatus(_Named):
     me: bool
     # `connected`, or why not.
     link: str
@@ -37,13 +47,18 @@ class PeerStatus(BaseModel):
     speed: int | None = None
     # Of its tokens in the last round that had signal.
     stability: Stability | None = None
+    # Its contributions that had a share, and its rejected completions by the check that objected.
+    accepted_shares: int | None = None
+    rejected_shares: int | None = None
+    reasons: dict[str, int] = {}
 
 
-class Status(BaseModel):
+class Status(_Named):
     version: Literal[1] = 1
-    peer_id: PeerId
     swarm_id: str
     running: bool
+    # A routine wait within a moving swarm counts as training. `state` has the detail.
+    phase: Phase = "starting"
     state: str
     # The last round applied, and the weights after it.
     round: int
@@ -84,3 +99,9 @@ class Status(BaseModel):
     alarm: Alarm | None = None
     # The last good round, if the members have agreed to halt.
     halted_at: int | None = None
+    # The peers that `state` names, while the phase is waiting.
+    waiting_for: list[PeerId] = []
+    # The round that the others are in, while this node catches up.
+    swarm_round: int | None = None
+    # The figures of the latest in `evicted`, since `peers` has only members.
+    evicted_peers: list[PeerStatus] = []

@@ -1,11 +1,14 @@
 """One Ed25519 key is both a node's libp2p identity and its signing key."""
 
+import hashlib
 import secrets
 from functools import lru_cache
 
 import base58
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
+
+from dgrpo.node.swarm.names import ADJECTIVES, ANIMALS
 
 PeerId = str
 
@@ -58,5 +61,6 @@ def verifies(peer: PeerId, signature: bytes, data: bytes) -> bool:
 
 
 def short(peer: PeerId) -> str:
-    """For logs. Every peer id starts alike, so the end tells them apart."""
-    return peer[-6:]
+    """A name such as brave-otter-x3Fq, which ends as the id does. It is for people, and proves nothing."""
+    first, second = hashlib.sha256(peer.encode()).digest()[:2]
+    return f"{ADJECTIVES[first % len(ADJECTIVES)]}-{ANIMALS[second % len(ANIMALS)]}-{peer[-4:]}"
