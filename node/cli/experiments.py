@@ -9,7 +9,8 @@ from typer import Argument, Option
 from dgrpo.node.cli import options
 from dgrpo.node.cli.terminal import print_table
 from dgrpo.node.errors import InputError
-from dgrpo.node.lab.experiment import experiment_path, read_experiment, shipped_names
+from dgrpo.node.lab.experiment import experiment_path, shipped_names
+from dgrpo.node.lab.planning import plan_experiment
 from dgrpo.node.lab.sweep import Sweep
 from dgrpo.node.lab.tables import cell, columns_of
 from dgrpo.node.store.local import Local
@@ -35,29 +36,19 @@ def experiment(
     judge: options.JudgeAssignments = None,
 ) -> None:
     """Run a grid of lab runs, and write CSV and plots."""
-    path = experiment_path(name)
     if copy:
+        path = experiment_path(name)
         if copy.exists():
             raise InputError(f"{copy} exists; remove it or choose another name")
         shutil.copyfile(path, copy)
         print(f"Wrote {copy}. Edit it, then run: dgrpo-node experiment {copy}")
         return
-    planned = read_experiment(path)
-    planned = planned.model_copy(update={"seeds": seeds or planned.seeds})
     overrides = options.flag_settings(assignments, rounds=rounds) | ({"preset": preset} if preset else {})
-    points = [
-        each
-        for each in planned.points()
-        if not only or (planned.set | each).get("attack") in parse_names(only)
-    ]
-    if not points:
-        raise InputError(f"{name} has no case for --only {only}")
-    # All are checked before any is run.
-    plan = [(point, planned.scenarios(point, overrides)) for point in points]
+    planned = plan_experiment(name, overrides, seeds, parse_names(only))
     sweep = Sweep(out, Local(device=device, threads=threads, judge=options.local_judge(judge)), jobs)
     from dgrpo.node.lab.studies import run_experiment
 
-    summary = run_experiment(planned, path.stem, sweep, plan)
+    summary = run_experiment(planned.experiment, planned.name, sweep, planned.points)
     columns = columns_of(summary)
     print_table(columns, [[cell(row.get(key)) for key in columns] for row in summary])
-    print(f"Wrote {out / path.stem}.csv, {out / path.stem}.png and the tables beside them.")
+    print(f"Wrote {out / planned.name}.csv, {out / planned.name}.png and the tables beside them.")

@@ -1,0 +1,77 @@
+"""An experiment's outcome as Python objects, for those who call it rather than read its files."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+
+from dgrpo.node.lab.planning import Planned
+from dgrpo.node.lab.results import Result, RoundResult
+from dgrpo.node.lab.sweep import Sweep
+from dgrpo.node.lab.tables import Table, label_of
+from dgrpo.node.paths import user_path
+
+
+@dataclass(frozen=True)
+class Plot:
+    """A notebook shows it as a picture."""
+
+    png: bytes = field(repr=False)
+
+    def save(self, path: str | Path) -> None:
+        user_path(path).write_bytes(self.png)
+
+    def _repr_png_(self) -> bytes:
+        return self.png
+
+
+@dataclass(frozen=True)
+class Findings:
+    """Each table is a list of flat rows, which `pandas.DataFrame` takes as it is."""
+
+    # A row for each case, with the means over its seeds.
+    summary: Table
+    plot: Plot = field(repr=False)
+    # Of a training experiment: a row for each run, a row for each round of each run, and each whole result.
+    runs: Table = field(default_factory=list, repr=False)
+    rounds: Table = field(default_factory=list, repr=False)
+    results: list[Result] = field(default_factory=list, repr=False)
+    # Of an advantage curve.
+    points: Table = field(default_factory=list, repr=False)
+
+
+def find_out(planned: Planned, sweep: Sweep, on_round: Callable[[RoundResult], None] | None) -> Findings:
+    from dgrpo.node.lab.studies import run_experiment
+
+    experiment, name, points = planned
+    # The sweep keeps these, so the experiment finds them done.
+    results = _results(planned, sweep, on_round) if experiment.kind == "training" else []
+    summary = run_experiment(experiment, name, sweep, points)
+    tables = {"training": ("runs", "rounds"), "advantage-curve": ("points",)}.get(experiment.kind, ())
+    return Findings(
+        summary,
+        Plot((sweep.folder / f"{name}.png").read_bytes()),
+        results=results,
+        **{table: _read_table(sweep.folder / f"{name}-{table}.csv") for table in tables},
+    )
+
+
+def _results(planned: Planned, sweep: Sweep, on_round: Callable[[RoundResult], None] | None) -> list[Result]:
+    from dgrpo.node.lab.run import run_lab
+
+    sweep.folder.mkdir(parents=True, exist_ok=True)
+    labelled = [
+        (label_of(point | {"seed": each.manifest.seed}), each)
+        for point, scenarios in planned.points
+        for each in scenarios
+    ]
+    return sweep.run(partial(run_lab, on_round=on_round) if on_round else run_lab, Result, labelled)
+
+
+def _read_table(path: Path) -> Table:
+    from pyarrow import csv
+
+    # A run of no rounds leaves a table without even a header.
+    if not path.read_bytes().strip():
+        return []
+    return list(csv.read_csv(path, parse_options=csv.ParseOptions(newlines_in_values=True)).to_pylist())

@@ -1,0 +1,33 @@
+"""From an experiment's name or file to the runs that it asks for."""
+
+from collections.abc import Collection, Mapping
+from typing import Any, NamedTuple
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.lab.experiment import Experiment, Settings, experiment_path, read_experiment
+from dgrpo.node.lab.scenario import Scenario
+
+
+class Planned(NamedTuple):
+    experiment: Experiment
+    # Of the files that it writes.
+    name: str
+    # Each point, with its scenario for each seed.
+    points: list[tuple[Settings, list[Scenario]]]
+
+
+def plan_experiment(
+    name: str, overrides: Mapping[str, Any], seeds: int | None = None, only: Collection[str] = ()
+) -> Planned:
+    """Every run is checked here, before any is made. `only` picks the cases of some attacks."""
+    path = experiment_path(name)
+    experiment = read_experiment(path)
+    experiment = experiment.model_copy(update={"seeds": seeds or experiment.seeds})
+    points = [
+        each for each in experiment.points() if not only or (experiment.set | each).get("attack") in only
+    ]
+    if not points:
+        raise InputError(f"{name} has no case for --only {','.join(only)}")
+    return Planned(
+        experiment, path.stem, [(point, experiment.scenarios(point, overrides)) for point in points]
+    )
