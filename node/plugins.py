@@ -1,11 +1,20 @@
-"""Tasks, attacks and defenses are found by entry point. A manifest names one and never carries code."""
+"""Rewards, tasks, attacks and defenses are found by entry point. A manifest names one and carries no code."""
 
-from importlib.metadata import entry_points
+from importlib.metadata import EntryPoint, entry_points
 from typing import Any, Literal
 
-from dgrpo.node.errors import InputError
+from dgrpo.node.errors import InputError, first_line
 
-PluginKind = Literal["task", "attack", "defense"]
+PluginKind = Literal["reward", "task", "attack", "defense"]
+
+# A plug-in must have every method of one of its kind's sets. Otherwise it would fail in mid-round, or, as
+# a defense, quietly do nothing.
+_METHODS: dict[PluginKind, list[tuple[str, ...]]] = {
+    "reward": [("validate", "score")],
+    "task": [("training_rows", "held_out_rows", "validate", "prompt", "stated_value", "reward")],
+    "attack": [("drill", "payload", "unsuitable", "contribute", "succeeded")],
+    "defense": [("flaw",), ("drops", "accepts"), ("drops", "keeps"), ("drops", "weigh", "suspects")],
+}
 
 
 def installed(kind: PluginKind) -> list[str]:
@@ -17,6 +26,55 @@ def require(kind: PluginKind, name: str) -> None:
         raise InputError(f"unknown {kind} {name!r:.80}; installed: {', '.join(names) or 'none'}")
 
 
+def require_for_swarm(kind: PluginKind, name: str) -> None:
+    if name not in installed(kind):
+        raise InputError(
+            f"this swarm uses the {kind} {name!r:.80}, which is not installed here; "
+            "ask the founder which package has that plug-in, and install it if you trust it"
+        )
+
+
 def load(kind: PluginKind, name: str) -> Any:
+    point = _entry_point(kind, name)
+    try:
+        return point.load()
+    except Exception as error:
+        raise _broken(kind, name, f"cannot be imported ({_cause(error)})") from error
+
+
+def build(kind: PluginKind, name: str, *arguments: object) -> Any:
+    """The plug-in, made from these arguments and checked against its protocol."""
+    make = load(kind, name)
+    try:
+        plugin = make(*arguments)
+    except InputError:
+        raise
+    except Exception as error:
+        raise _broken(kind, name, f"failed to start ({_cause(error)})") from error
+    lacking = [[each for each in methods if not hasattr(plugin, each)] for methods in _METHODS[kind]]
+    if all(lacking):
+        raise _broken(kind, name, f"lacks {', or '.join(' and '.join(methods) for methods in lacking)}")
+    return plugin
+
+
+def _entry_point(kind: PluginKind, name: str) -> EntryPoint:
     require(kind, name)
-    return entry_points(group=f"dgrpo.{kind}s")[name].load()
+    points = {point.value: point for point in entry_points(group=f"dgrpo.{kind}s", name=name)}
+    # Which came first would depend on the machine.
+    if len(points) > 1:
+        packages = " and ".join(sorted(map(_package, points.values())))
+        raise InputError(f"{packages} both have a {kind} named {name!r}; uninstall one")
+    return points.popitem()[1]
+
+
+def _broken(kind: PluginKind, name: str, fault: str) -> InputError:
+    package = _package(_entry_point(kind, name))
+    return InputError(f"the {kind} {name!r} of {package} {fault}; mend that package or uninstall it")
+
+
+def _package(point: EntryPoint) -> str:
+    return f"{point.dist.name} {point.dist.version}" if point.dist else point.module
+
+
+def _cause(error: Exception) -> str:
+    return f"{type(error).__name__}: {first_line(error)}"

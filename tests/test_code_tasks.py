@@ -116,7 +116,7 @@ def test_the_worked_examples_are_right(task):
 
 
 def test_code_has_the_rows_of_gsm8k(task, monkeypatch):
-    monkeypatch.setattr(gsm8k, "_hub_rows", lambda split, setting: [Row(split, "1")])
+    monkeypatch.setattr(gsm8k, "hub_rows", lambda name, setting: [Row(name.split, "1")])
     assert (task.training_rows(), task.held_out_rows()) == ([Row("train", "1")], [Row("test", "1")])
 
 

@@ -64,6 +64,7 @@ SAME_ROWS = {
     "CRLF": jsonl(ROWS).replace(b"\n", b"\r\n"),
     "blank lines": codecs.BOM_UTF8 + b"\n" + jsonl(ROWS).replace(b"\n", b"\n \t\r\n\n"),
     "no last line feed": jsonl(ROWS).rstrip(),
+    "another letter case": jsonl(ROWS).replace(b'"answer"', b'"Answer"'),
     "JSON number": jsonl(ROWS).replace(b'"18"', b"18"),
     "other fields": jsonl(ROWS).replace(b"{", b'{"id": null, "tags": ["a"], '),
 }
@@ -72,7 +73,7 @@ BAD_LINES = {
     "bad JSON at column 14": b'{"question": "cut off',
     "Extra data": GOOD_LINE.strip() * 2,
     "not a JSON object": b'["q", "1"]',
-    "no 'answer' field; the row has ['question', 'Answer']": b'{"question": "q", "Answer": "1"}',
+    "no 'answer' field; the row has ['question', 'result']": b'{"question": "q", "result": "1"}',
     "'answer' must be text or a number, not null": b'{"question": "q", "answer": null}',
     "not NaN": b'{"question": "q", "answer": NaN}',
     "lone surrogate": rb'{"question": "\ud83d", "answer": "1"}',

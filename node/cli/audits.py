@@ -14,7 +14,7 @@ from dgrpo.node.policy.source import local_folder
 from dgrpo.node.round.measures import RoundSummary, total
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
-from dgrpo.node.store.local import Local, Precision, existing_file, published
+from dgrpo.node.store.local import Local, Precision, data_source, existing_file, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.identity import short
 
@@ -41,7 +41,7 @@ def calibrate(
     """Measure honest margins against a float32 checker on the CPU, and recommend the slack."""
     settings: dict[str, Any] = options.flag_settings(assignments) | {"defenses": []}
     settings |= {"model.name": model} if model else {}
-    settings |= {"task.data": str(existing_file(data, "--data"))} if data else {}
+    settings |= {"task.data": data_source(data, "--data")} if data else {}
     manifest, local = published(
         resolve_manifest(swarm_file, preset, settings), Local(device="cpu", threads=threads)
     )

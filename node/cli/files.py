@@ -6,11 +6,12 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dgrpo.node import plugins
-from dgrpo.node.cli.options import Assignments, Preset, flag_settings
+from dgrpo.node.cli.options import Assignments, Preset, SwarmFile, flag_settings
 from dgrpo.node.errors import InputError
 from dgrpo.node.store.manifest_file import resolve_manifest, write_manifest
-from dgrpo.node.tasks.rows import read_records
-from dgrpo.node.tasks.task import Row, Task
+from dgrpo.node.swarm.task_settings import CUSTOM
+from dgrpo.node.tasks.rows import columns_of, read_records, rows_of
+from dgrpo.node.tasks.task import Task
 
 
 def init(
@@ -29,20 +30,20 @@ def init(
 
 
 def score(
-    file: Annotated[Path, Argument(help="JSONL rows of question, answer and completion.")],
-    task_name: Annotated[str, Option("--task", metavar="NAME", help="The task whose reward to use.")],
+    file: Annotated[Path, Argument(help="Rows of question, answer and completion: JSONL, CSV or Parquet.")],
+    task_name: Annotated[
+        str | None,
+        Option("--task", metavar="NAME", help=f"Whose reward to use. The default is --swarm's, or {CUSTOM}."),
+    ] = None,
+    swarm_file: SwarmFile = None,
     assignments: Assignments = None,
 ) -> None:
     """Print each row's reward, one a line."""
-    manifest = resolve_manifest(None, None, flag_settings(assignments) | {"task.name": task_name})
-    task: Task = plugins.load("task", task_name)(manifest.task)
-    cases = []
-    for line, record in read_records(file, ("question", "answer", "completion")):
-        row = Row(record["question"], record["answer"])
-        try:
-            task.validate(row)
-        except ValueError as error:
-            raise InputError(f"{file}, line {line}: {error}") from None
-        cases.append((row, record["completion"]))
-    for row, completion in cases:
-        print(f"{task.reward(row, completion):g}")
+    given = ({} if swarm_file else {"task.name": CUSTOM}) | flag_settings(assignments)
+    settings = resolve_manifest(
+        swarm_file, None, given | ({"task.name": task_name} if task_name else {})
+    ).task
+    task: Task = plugins.build("task", settings.name, settings)
+    records = read_records(file, [*columns_of(settings), "completion"], settings)
+    for row, (_, cells) in zip(rows_of(file, records, task.validate, settings), records, strict=True):
+        print(f"{task.reward(row, cells['completion']):g}")

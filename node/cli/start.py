@@ -20,12 +20,14 @@ from dgrpo.node.policy.source import local_folder
 from dgrpo.node.round.measures import RoundSummary, total
 from dgrpo.node.store.home import Home, Remembered
 from dgrpo.node.store.ledger import open_ledger
-from dgrpo.node.store.local import Local, Precision, existing_file, published
+from dgrpo.node.store.local import Local, Precision, data_source, published, with_copy
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.invites import decode_invite
 from dgrpo.node.swarm.manifest import require_valid
+from dgrpo.node.swarm.task_settings import AUTO, CUSTOM
+from dgrpo.node.tasks.hub import hub_name
 
 log = logging.getLogger(__name__)
 
@@ -50,7 +52,12 @@ def start(
     rounds: options.Rounds = None,
     threads: options.Threads = None,
     assignments: options.Assignments = None,
-    data: Annotated[Path | None, Option(metavar="PATH", help="This machine's copy of the data file.")] = None,
+    data: Annotated[
+        str | None,
+        Option(
+            metavar="PATH", help="The rows to train on, as a file or hub name; or a joiner's copy of them."
+        ),
+    ] = None,
     model: Annotated[
         str | None,
         Option(
@@ -84,7 +91,7 @@ def start(
         plugins.require("attack", attack)
     settings = options.flag_settings(assignments, defenses)
     if data:
-        settings["task.data"] = str(existing_file(data, "--data"))
+        settings["task.data"] = data_source(data, "--data")
 
     home = Home(user_path(home_folder).absolute())
     with home.locked():
@@ -149,12 +156,18 @@ def _following(
     if model or ("model.name" in stated and local_folder(stated["model.name"])):
         # A copy is judged by its digests, whatever it is called.
         expected.pop("model.name", None)
+    # Founding settles these two from the data and the model, so only a flag can contradict them.
+    for key, implied in {"task.name": CUSTOM, "task.instruction": AUTO}.items():
+        if expected.get(key) == implied and key not in settings:
+            del expected[key]
 
     local = plan.home.remembered().with_flags(plan.local) if genesis else plan.local
-    if stated.get("task.data"):
-        local = replace(local, data=existing_file(stated["task.data"], "task.data"))
-    if stated.get("task.eval_data"):
-        local = replace(local, eval_data=existing_file(stated["task.eval_data"], "task.eval_data"))
+    for key in filter(stated.get, ("task.data", "task.eval_data")):
+        source = data_source(stated[key], key)
+        if hub_name(source):
+            expected[key] = source
+        else:
+            local = with_copy(local, key, source)
     # Only a flag changes these, since in a heterogeneous swarm they are this member's own.
     if "defenses" in settings:
         local = replace(local, defenses=tuple(settings["defenses"]))

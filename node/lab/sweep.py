@@ -16,7 +16,7 @@ from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.paths import user_path
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import read_stored
-from dgrpo.node.store.local import Local
+from dgrpo.node.store.local import Local, on_hub
 
 log = logging.getLogger(__name__)
 
@@ -64,8 +64,9 @@ class Sweep:
         """Named by all that the result depends on, so an edited experiment runs only what changed."""
         settings = scenario.manifest.flat()
         for key in filter(settings.get, ("task.data", "task.eval_data")):
-            with user_path(settings[key]).open("rb") as file:
-                settings[key] = file_digest(file, "sha256").hexdigest()
+            if not on_hub(settings[key], Path()):
+                with user_path(settings[key]).open("rb") as file:
+                    settings[key] = file_digest(file, "sha256").hexdigest()
         # A clean run is the same whichever attack lent it its settings.
         cast = scenario if scenario.attackers else replace(scenario, attack=None)
         judge = [self.local.judge.url, self.local.judge.model]

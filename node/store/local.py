@@ -6,11 +6,15 @@ from pathlib import Path
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveFloat, PositiveInt
 
+from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.settings import Engine, Memory
-from dgrpo.node.policy.source import local_folder
+from dgrpo.node.policy.source import EMBEDDED, local_folder
 from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.task_settings import AUTO, CUSTOM
+from dgrpo.node.tasks.hub import HUB_LABEL, HUB_NAME, hub_name
+from dgrpo.node.tasks.rows import FILE_SUFFIXES
 
 # In a published manifest these stand where the founder had paths. What follows them is only a hint.
 FILE_LABEL = "file:"
@@ -79,16 +83,40 @@ class Local:
 def published(manifest: Manifest, local: Local) -> tuple[Manifest, Local]:
     """Move the paths out of the user's own manifest, leaving the one that peers get."""
     labels = {}
-    if manifest.task.data:
-        labels["task.data"] = FILE_LABEL + Path(manifest.task.data).name
-        local = replace(local, data=existing_file(manifest.task.data, "task.data"))
-    if manifest.task.eval_data:
-        labels["task.eval_data"] = FILE_LABEL + Path(manifest.task.eval_data).name
-        local = replace(local, eval_data=existing_file(manifest.task.eval_data, "task.eval_data"))
+    task = manifest.task
+    for key, name in {"task.data": task.data, "task.eval_data": task.eval_data}.items():
+        if name:
+            labels[key] = data_source(name, key)
+            if not hub_name(labels[key]):
+                local = with_copy(local, key, labels[key])
+                labels[key] = FILE_LABEL + Path(name).name
+    if task.name == CUSTOM and task.instruction == AUTO and manifest.model.name in EMBEDDED:
+        # They know the form already, and not the words that ask for it.
+        labels["task.instruction"] = ""
     if folder := local_folder(manifest.model.name):
         labels["model.name"] = FOLDER_LABEL + folder.name
         local = replace(local, model=str(folder))
     return manifest.changed(labels), local
+
+
+def data_source(name: str | Path, setting: str) -> str:
+    """What the user's own `name` stands for: a file's full path, or a hub name with its label."""
+    return on_hub(str(name), Path()) or str(existing_file(name, setting))
+
+
+def on_hub(name: str, folder: Path) -> str | None:
+    """The name with its label, if it has one or is an OWNER/NAME that cannot be a path from the folder."""
+    if hub_name(name):
+        return name
+    owner, suffix = name.partition("/")[0], Path(name).suffix.lower()
+    is_hub = HUB_NAME.fullmatch(name) and suffix not in FILE_SUFFIXES and not (folder / owner).exists()
+    return HUB_LABEL + name if is_hub else None
+
+
+def with_copy(local: Local, setting: str, name: str) -> Local:
+    """With this file as its `task.data` or `task.eval_data`."""
+    path = existing_file(name, setting)
+    return replace(local, data=path) if setting == "task.data" else replace(local, eval_data=path)
 
 
 def existing_file(name: str | Path, setting: str) -> Path:
@@ -101,7 +129,13 @@ def existing_file(name: str | Path, setting: str) -> Path:
 
 
 def require_local_copies(manifest: Manifest, local: Local) -> None:
-    if manifest.task.data and local.data is None:
+    """Name what the swarm needs and this machine lacks: a plug-in, a data file or a model folder."""
+    own_defenses = manifest.heterogeneous and local.defenses is not None
+    plugins.require_for_swarm("task", manifest.task.name)
+    plugins.require_for_swarm("reward", manifest.task.reward)
+    for defense in () if own_defenses else manifest.defenses:
+        plugins.require_for_swarm("defense", defense)
+    if manifest.task.data and local.data is None and not hub_name(manifest.task.data):
         name = manifest.task.data.removeprefix(FILE_LABEL)
         raise InputError(f"this swarm trains on the file {name!r:.100}; get a copy and name it with --data")
     if manifest.model.name.startswith(FOLDER_LABEL) and local.model is None:

@@ -1,5 +1,6 @@
 """Manifests as TOML files, and settings as people type them."""
 
+import re
 import textwrap
 import tomllib
 from collections.abc import Iterable, Mapping
@@ -14,12 +15,25 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.store.files import replacing
+from dgrpo.node.store.local import on_hub
 from dgrpo.node.swarm.manifest import Manifest, flatten, require_valid
 from dgrpo.node.swarm.presets import DEFAULT_PRESET, preset_settings
 from dgrpo.node.swarm.section import Section
+from dgrpo.node.swarm.task_settings import CUSTOM, CUSTOM_ONLY, TaskSettings
 
 VERSION = 1
 MAX_BYTES = 2**20
+FIXED_TASKS = ("arithmetic", "arithmetic-code", "code", "gsm8k")
+
+_SLIPS = {
+    r"[=\[,]\s*[\u2018-\u201e\u00ab]|[\u2018-\u201e\u00bb]\]?$": "use straight quotes, not curly ones",
+    r"\u00a0": "it has a no-break space; type a plain one",
+    r'"[^"]*\\': "put text that has a backslash in 'single quotes'",
+    r"=\s*-?\d+,\d": "write numbers with a decimal point, and no commas",
+    r"=\s*(True|TRUE|False|FALSE)\b": "write true and false in lower case",
+    r"^[\w.]+\s*=\s*(?!true|false)[A-Za-z]": 'put text in "quotes"',
+    r"^[\w.]+\s*:": "write KEY = VALUE",
+}
 
 
 def resolve_manifest(
@@ -41,9 +55,26 @@ def resolve_manifest(
         # No seed can be checked there.
         given.setdefault("defenses", [])
     manifest = Manifest().changed({**(drill or {}), **given})
+    manifest = _with_fitting_task(manifest, named="task.name" in (given if swarm_file else settings))
     plugins.require("task", manifest.task.name)
+    plugins.require("reward", manifest.task.reward)
     for name in manifest.defenses:
         plugins.require("defense", name)
+    return manifest
+
+
+def _with_fitting_task(manifest: Manifest, *, named: bool) -> Manifest:
+    """Data of the user's own, or a setting that only `custom` reads, means that task if none was named."""
+    task, default = manifest.task, TaskSettings()
+    unread = [key for key in CUSTOM_ONLY if getattr(task, key) != getattr(default, key)]
+    if task.name not in FIXED_TASKS:
+        return manifest
+    if not named and task.data and (unread or task.name == default.name):
+        return manifest.changed({"task.name": CUSTOM})
+    if unread:
+        raise InputError(
+            f"the {task.name} task does not read task.{unread[0]}; set task.name to {CUSTOM}, with task.data"
+        )
     return manifest
 
 
@@ -53,18 +84,31 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_BYTES + 1)
         if len(data) > MAX_BYTES:
             raise InputError(f"{path} is larger than the limit of {MAX_BYTES:,} bytes")
-        return tomllib.loads(data.decode("utf-8-sig"))
+        text = data.decode("utf-8-sig")
+        return tomllib.loads(text)
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror}") from None
     except UnicodeDecodeError:
         raise InputError(f"{path} is not UTF-8; save it again as UTF-8") from None
     except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}{_advice(text, str(error))}") from None
+
+
+def _advice(text: str, error: str) -> str:
+    """TOML's errors give a place, and seldom say what is wrong there."""
+    place = re.search(r"at line (\d+)", error)
+    line = text.split("\n")[int(place[1]) - 1 if place else -1].strip(" \t\r")
+    advice = next((f"; {advice}" for slip, advice in _SLIPS.items() if re.search(slip, line)), "")
+    return f" in {line!r:.80}{advice}" if line else ""
 
 
 def read_settings(path: Path) -> dict[str, Any]:
     """The dotted keys that a manifest file sets, checked."""
-    settings = flatten(read_toml(path))
+    settings: dict[str, Any] = {}
+    for key, value in flatten(read_toml(path)).items():
+        if key.lower() in settings:
+            raise InputError(f"{path} sets {key.lower()!r} twice, in different letter case")
+        settings[key.lower()] = value
     if (version := settings.pop("version", VERSION)) != VERSION:
         raise InputError(f"{path} has version {version!r}, and this dgrpo reads {VERSION}")
     try:
@@ -95,7 +139,8 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         key, equals, text = assignment.partition("=")
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
-        settings[key.strip()] = _typed(text.strip(), defaults.get(key.strip()))
+        key = key.strip().lower()
+        settings[key] = _typed(text.strip(), defaults.get(key))
     return settings
 
 
@@ -110,7 +155,9 @@ def paths_beside(settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     for key in ("task.data", "task.eval_data", "model.name"):
         if (name := settings.get(key)) and isinstance(name, str):
             path = (folder / user_path(name)).absolute()
-            if key != "model.name" or (name not in EMBEDDED and path.is_dir()):
+            if key != "model.name":
+                full[key] = on_hub(name, folder) or str(path)
+            elif name not in EMBEDDED and path.is_dir():
                 full[key] = str(path)
     return full
 

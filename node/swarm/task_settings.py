@@ -1,29 +1,91 @@
 """The manifest's `task` table."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from dgrpo.node.swarm.section import Name, Section, Text
 
+CUSTOM = "custom"
+AUTO = "auto"
+# The other tasks that come with dgrpo have a prompt and a reward of their own, and read none of these.
+CUSTOM_ONLY = ("instruction", "worked_examples", "answer_in", "marker", "reward", "match_case", "pattern")
+
+Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"\S")]
+
 
 class TaskSettings(Section):
     name: Name = Field(
-        default="arithmetic", description="An installed task, such as `arithmetic` or `gsm8k`."
+        default="arithmetic",
+        description="An installed task, such as `arithmetic` or `gsm8k`, or `custom` for your own `data`.",
     )
     data: Text = Field(
         default="",
-        description="A JSONL file of `question` and `answer` rows. Empty means the task's own data.",
+        description="A JSONL, CSV, TSV or Parquet file, or `hub:OWNER/NAME[/SUBSET][:SPLIT][@REVISION]`. "
+        "Empty means the task's own rows.",
     )
     eval_data: Text = Field(
         default="",
-        description="A file of held-out rows. Empty means the task's own, or rows set aside from `data`.",
+        description="Held-out rows, named like `data`. Empty means the task's own, or some of `data`.",
     )
     eval_size: int = Field(default=256, ge=1, le=100_000, description="Held-out prompts to measure on.")
     eval_samples: int = Field(
         default=4, ge=1, le=64, description="Completions sampled for each held-out prompt."
     )
-    examples: int = Field(default=0, ge=0, le=4, description="Worked examples in a `gsm8k` or `code` prompt.")
+    question_column: Label = Field(default="question", description="The column that `{question}` stands for.")
+    answer_column: str = Field(
+        default="answer",
+        max_length=200,
+        description="The column of right answers. Empty means none, for a reward that needs none.",
+    )
+    decimal_mark: Literal["auto", "point", "comma"] = Field(
+        default="auto",
+        description="Of a CSV file's answers: `point`, `comma`, or `auto` to refuse any that are in doubt.",
+    )
+    prompt: Text = Field(
+        default="{question}",
+        description="What is asked. `{NAME}` stands for a column of `data`, and `{{` for a brace.",
+    )
+    choices: list[Label] = Field(
+        default=list("ABCDEFGHIJ"),
+        min_length=2,
+        max_length=256,
+        description="What the `choice` reward chooses among. They also label a list's items in `prompt`.",
+    )
+    instruction: Text = Field(
+        default=AUTO,
+        description="The `custom` task's system message. `auto` asks for the form that `answer_in` names.",
+    )
+    examples: int = Field(
+        default=0,
+        ge=0,
+        le=4,
+        description="Worked examples in a prompt: those of `gsm8k` or `code`, or `custom`'s first rows.",
+    )
+    worked_examples: list[Annotated[list[Text], Field(min_length=2, max_length=2)]] = Field(
+        default=[],
+        max_length=8,
+        description='For `custom`, in place of those rows: `[["a question", "its whole reply"], ...]`.',
+    )
+    answer_in: Literal["tags", "boxed", "marker", "last_line", "whole"] = Field(
+        default="tags",
+        description="Where `custom` finds a completion's answer: in `tags` (think, then answer), `boxed`, "
+        "after the `marker`, on the `last_line`, or the `whole` of it.",
+    )
+    marker: Label = Field(default="Answer:", description='What comes before it, with `answer_in = "marker"`.')
+    reward: Name = Field(
+        default="number",
+        description="How `custom` scores that answer: `number`, `text`, `choice`, `pattern` or a plug-in.",
+    )
+    match_case: bool = Field(
+        default=False, description="Whether letter case counts in the `text` and `pattern` rewards."
+    )
+    pattern: str = Field(
+        default="",
+        max_length=1000,
+        description="The `pattern` reward's regular expression, in which `{answer}` stands for the row's. "
+        "Empty means that each row's answer is one.",
+    )
     modules: list[Annotated[str, Field(pattern=r"^[a-z][a-z0-9_]{0,31}$")]] = Field(
         default=["calc"],
         max_length=8,

@@ -3,12 +3,14 @@
 import hashlib
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.swarm.task_settings import TaskSettings
-from dgrpo.node.tasks.rows import read_rows, rows_digest
+from dgrpo.node.tasks.custom import Custom
+from dgrpo.node.tasks.hub import HubName, hub_name, hub_rows
+from dgrpo.node.tasks.rows import PLAIN, read_rows, rows_digest
 from dgrpo.node.tasks.task import Row, Task
 
 # At most one row in this many is set aside.
@@ -25,29 +27,45 @@ class Dataset:
 
 def dataset_for(task: Task, settings: TaskSettings, data: Path | None, eval_data: Path | None) -> Dataset:
     """`settings` are as published, and the paths are this machine's copies."""
-    return load_dataset(
+    dataset = load_dataset(
         task,
-        data=data,
+        data=data or hub_name(settings.data),
         # Rows are set aside by the manifest's rule alone, or members would train on different ones.
-        eval_data=eval_data if settings.eval_data else None,
+        eval_data=(eval_data or hub_name(settings.eval_data)) if settings.eval_data else None,
         eval_size=settings.eval_size,
         set_aside=bool(settings.data) and not settings.eval_data,
+        settings=settings,
     )
+    if isinstance(task, Custom):
+        return replace(dataset, training=task.take_examples(dataset.training))
+    return dataset
 
 
 def load_dataset(
-    task: Task, *, data: Path | None, eval_data: Path | None, eval_size: int, set_aside: bool
+    task: Task,
+    *,
+    data: Path | HubName | None,
+    eval_data: Path | HubName | None,
+    eval_size: int,
+    set_aside: bool,
+    settings: TaskSettings = PLAIN,
 ) -> Dataset:
     """Train on `data`, or else the task's own rows, and hold out up to `eval_size` rows.
 
     The held-out rows come from `eval_data`; else, with `set_aside`, out of the training rows; else from the
     task, if there is no `data`. Otherwise there are none, as for a joiner without the founder's `eval_data`.
     """
-    source = task.training_rows() if data is None else read_rows(data, task.validate)
+
+    def rows_in(place: Path | HubName, setting: str) -> list[Row]:
+        if isinstance(place, HubName):
+            return hub_rows(place, setting, task.validate, settings)
+        return read_rows(place, task.validate, settings)
+
+    source = task.training_rows() if data is None else rows_in(data, "task.data")
     training = source
     held_out: Sequence[Row] = []
     if eval_data is not None:
-        held_out = read_rows(eval_data, task.validate)[:eval_size]
+        held_out = rows_in(eval_data, "task.eval_data")[:eval_size]
     elif set_aside:
         training, held_out = _split(source, eval_size)
         if not held_out:

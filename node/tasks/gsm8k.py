@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from fractions import Fraction
 
-from dgrpo.node.errors import InputError
 from dgrpo.node.swarm.task_settings import TaskSettings
+from dgrpo.node.tasks.hub import HubName, hub_rows
 from dgrpo.node.tasks.reward import answer_reward, expected_number, stated_number
 from dgrpo.node.tasks.task import Chat, Row
 
@@ -27,10 +27,10 @@ class Gsm8k:
         self._settings = settings
 
     def training_rows(self) -> Sequence[Row]:
-        return _hub_rows("train", setting="task.data")
+        return hub_rows(HubName(HUB_DATASET, "main", "train"), "task.data")
 
     def held_out_rows(self) -> Sequence[Row]:
-        return _hub_rows("test", setting="task.eval_data")
+        return hub_rows(HubName(HUB_DATASET, "main", "test"), "task.eval_data")
 
     def validate(self, row: Row) -> None:
         expected_number(row.answer)
@@ -49,21 +49,3 @@ class Gsm8k:
 
     def reward(self, row: Row, completion: str) -> float:
         return answer_reward(row.answer, completion, self._settings.form_credit)
-
-
-def _hub_rows(split: str, setting: str) -> list[Row]:
-    # Slow to import, and a run on a local file needs neither.
-    from huggingface_hub import hf_hub_download
-    from pyarrow import parquet
-
-    try:
-        path = hf_hub_download(HUB_DATASET, f"main/{split}-00000-of-00001.parquet", repo_type="dataset")
-        with parquet.ParquetFile(path) as file:
-            return [Row(record["question"], record["answer"]) for record in file.read().to_pylist()]
-    # The hub client lets its HTTP library's errors through, and that library differs between its versions.
-    except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0].partition(". ")[0]
-        raise InputError(
-            f"cannot get the {split} rows of {HUB_DATASET} from the hub ({cause}); "
-            f"name a JSONL file of question and answer rows with --set {setting}=FILE"
-        ) from error

@@ -13,7 +13,7 @@ def answer_reward(answer: str, completion: str, form_credit: float = 0.0) -> flo
     Any completion is scored in linear time. Only `answer`, which is local data, can raise ValueError.
     """
     expected = expected_number(answer)
-    stated = _answer_text(completion)
+    stated = tagged_answer(completion)
     if stated is None:
         return 0.0
     return 1.0 if read_number(stated) == expected else form_credit
@@ -21,7 +21,7 @@ def answer_reward(answer: str, completion: str, form_credit: float = 0.0) -> flo
 
 def stated_number(completion: str) -> Fraction | None:
     """The number that a completion in the right form gives as its answer."""
-    stated = _answer_text(completion)
+    stated = tagged_answer(completion)
     return None if stated is None else read_number(stated)
 
 
@@ -34,7 +34,7 @@ def expected_number(answer: str) -> Fraction:
     return number
 
 
-def _answer_text(completion: str) -> str | None:
+def tagged_answer(completion: str) -> str | None:
     """What the answer tags hold, if the completion is `<think>…</think><answer>…</answer>` and no more."""
     if any(completion.count(tag) != 1 for tag in _TAGS):
         return None

@@ -1,49 +1,72 @@
-"""Reads JSONL data files, and gives the digest by which members compare their rows."""
+"""Turns a data file into rows, and gives the digest by which members compare theirs."""
 
 import hashlib
 import json
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.swarm.task_settings import TaskSettings
+from dgrpo.node.tasks import csv_file, jsonl_file
+from dgrpo.node.tasks.records import MAX_LINE_BYTES, Record, bad_record, require_within_limits
 from dgrpo.node.tasks.task import Row
+from dgrpo.node.tasks.template import Template
 
-MAX_LINE_BYTES = 16 * 2**20
+__all__ = ["MAX_LINE_BYTES", "columns_of", "read_records", "read_rows", "rows_digest", "rows_of"]
+
+# A question column and an answer column.
+PLAIN = TaskSettings()
+
+READABLE = (*jsonl_file.SUFFIXES, *csv_file.SUFFIXES, ".parquet")
+_WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods", ".numbers")
+_ARCHIVES = (".zip", ".gz", ".bz2", ".xz", ".zst")
+FILE_SUFFIXES = (*READABLE, *_WORKBOOKS, *_ARCHIVES, ".txt")
+
+Validate = Callable[[Row], None]
+Cells = tuple[int, dict[str, str]]
 
 
-def read_records(path: Path, fields: Sequence[str]) -> list[tuple[int, dict[str, str]]]:
-    """Each row's line number and named fields. Other fields and blank lines are skipped."""
-    records = []
+def read_rows(path: Path, validate: Validate | None = None, settings: TaskSettings = PLAIN) -> list[Row]:
+    """The file's problems. A ValueError from `validate` is reported with the row's line."""
+    return rows_of(path, read_records(path, columns_of(settings), settings), validate, settings)
+
+
+def columns_of(settings: TaskSettings) -> list[str]:
+    return list(dict.fromkeys(filter(None, [*Template(settings).columns, settings.answer_column])))
+
+
+def read_records(path: Path, fields: Sequence[str], settings: TaskSettings = PLAIN) -> list[Cells]:
+    """Each row's line number and named fields, as text. Other fields and empty rows are skipped."""
+    records: list[Cells] = []
     try:
-        # Bytes split only at line feeds, where str.splitlines would also split at U+2028 inside a string.
-        with path.open("rb") as file:
-            for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), start=1):
-                try:
-                    if text := _decoded(line):
-                        records.append((number, _record(text, fields)))
-                except ValueError as error:
-                    raise _bad_line(path, number, error) from None
+        require_within_limits(path, size=path.stat().st_size)
+        for number, values in _records(path, fields, settings):
+            try:
+                records.append((number, {name: _text(name, values[name], settings) for name in fields}))
+            except ValueError as error:
+                raise bad_record(path, number, error) from None
+            require_within_limits(path, rows=len(records))
     except OSError as error:
-        raise InputError(f"cannot read {path}: {error.strerror}") from None
+        raise InputError(f"cannot read {path}: {error.strerror or error}") from None
     if not records:
-        raise InputError(f"{path} has no rows; each line must be a JSON object with {', '.join(fields)}")
+        raise InputError(f"{path} has no rows; each must have {', '.join(fields)}")
     return records
 
 
-def read_rows(path: Path, validate: Callable[[Row], None] | None = None) -> list[Row]:
-    """The file's problems. A ValueError from `validate` is reported with the row's line."""
-    rows = []
-    for number, record in read_records(path, ("question", "answer")):
-        row = Row(**record)
+def rows_of(
+    path: Path, records: Sequence[Cells], validate: Validate | None, settings: TaskSettings
+) -> list[Row]:
+    template, rows = Template(settings), []
+    # A peer's template could repeat a column a thousand times.
+    size = sum(template.most_characters(cells) for _, cells in records)
+    require_within_limits(f"{path}, in task.prompt,", size=size)
+    for number, cells in records:
         try:
-            if not row.question.strip():
-                raise ValueError("the question is empty")
+            rows.append(Row(template.fill(cells), cells.get(settings.answer_column, "")))
             if validate:
-                validate(row)
+                validate(rows[-1])
         except ValueError as error:
-            raise _bad_line(path, number, error) from None
-        rows.append(row)
+            raise bad_record(path, number, error) from None
     return rows
 
 
@@ -57,41 +80,48 @@ def rows_digest(rows: Iterable[Row]) -> str:
     return digest.hexdigest()
 
 
-def _bad_line(path: Path, number: int, cause: ValueError) -> InputError:
-    return InputError(f"{path}, line {number}: {cause}")
+def _records(path: Path, fields: Sequence[str], settings: TaskSettings) -> Iterator[Record]:
+    suffix = path.suffix.lower()
+    if suffix in _WORKBOOKS:
+        raise InputError(f'{path} is a workbook; save its sheet as "CSV UTF-8", and name that file')
+    if suffix in _ARCHIVES:
+        raise InputError(f"{path} is compressed; unpack it, and name the file inside")
+    if suffix in csv_file.SUFFIXES:
+        return csv_file.read_csv(path, fields, settings)
+    if suffix == ".parquet":
+        # It takes a second to import.
+        from dgrpo.node.tasks.parquet_file import read_parquet
+
+        return read_parquet(path, fields)
+    return jsonl_file.read_jsonl(path, fields)
 
 
-def _decoded(line: bytes) -> str:
-    if len(line) > MAX_LINE_BYTES:
-        raise ValueError(f"longer than the limit of {MAX_LINE_BYTES // 2**20} MiB a line")
-    try:
-        return line.decode("utf-8-sig").rstrip()
-    except UnicodeDecodeError:
-        raise ValueError("not UTF-8 text; save the file as UTF-8") from None
+def _text(name: str, value: object, settings: TaskSettings) -> str:
+    if name != settings.answer_column and isinstance(value, list | dict):
+        options = _labelled(name, value, settings.choices)
+        return "\n".join(f"{_scalar(name, label)}. {_scalar(name, option)}" for label, option in options)
+    return _scalar(name, value)
 
 
-def _record(text: str, fields: Sequence[str]) -> dict[str, str]:
-    try:
-        # Numbers keep their spelling, so none is rounded and `"answer": 18` is the row `"answer": "18"`.
-        row = json.loads(text, parse_int=str, parse_float=str)
-    except json.JSONDecodeError as error:
-        raise ValueError(
-            f"bad JSON at column {error.colno} ({error.msg.removesuffix(' at')}); "
-            "each line must hold one whole object"
-        ) from None
-    except RecursionError:
-        raise ValueError("the JSON is nested too deeply") from None
-    if not isinstance(row, dict):
-        raise ValueError("not a JSON object; each line must hold one whole object")
-    return {name: _field(row, name) for name in fields}
+def _labelled(
+    name: str, options: list[object] | dict[str, object], labels: Sequence[str]
+) -> Iterable[tuple[object, object]]:
+    """The three ways in which data sets hold a question's choices."""
+    match options:
+        case {"label": list(own), "text": list(texts)} if len(own) == len(texts):
+            return zip(own, texts, strict=True)
+        case dict():
+            return options.items()
+    if len(options) > len(labels):
+        raise ValueError(f"{name!r} has {len(options)} items, and task.choices only {len(labels)} labels")
+    return zip(labels, options, strict=False)
 
 
-def _field(row: dict[str, object], name: str) -> str:
-    if name not in row:
-        raise ValueError(f"no {name!r} field; the row has {list(row)!r:.120}")
-    value = row[name]
+def _scalar(name: str, value: object) -> str:
+    if isinstance(value, int):
+        return json.dumps(value)
     if not isinstance(value, str):
-        raise ValueError(f"{name!r} must be text or a number, not {json.dumps(value):.40}")
+        raise ValueError(f"{name!r} must be text or a number, not {json.dumps(value, default=str):.40}")
     try:
         value.encode()
     except UnicodeEncodeError as error:

@@ -1,4 +1,4 @@
-"""What a task is."""
+"""What a task and a reward are."""
 
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
@@ -13,6 +13,11 @@ class Row:
 
     question: str
     answer: str
+
+    @property
+    def result(self) -> str:
+        """The answer without its working."""
+        return self.answer.rpartition("####")[2].strip()
 
 
 class Task(Protocol):
@@ -38,3 +43,16 @@ class Task(Protocol):
 
     def reward(self, row: Row, completion: str) -> float:
         """From 0 to 1. It runs off the main thread, on a peer's text, and must take bounded time."""
+
+
+class Reward(Protocol):
+    """How the `custom` task scores. Built from `TaskSettings` by its `dgrpo.rewards` entry point.
+
+    `stated` is the answer that was found in a completion. Like a task, it may have `times_out = True`.
+    """
+
+    def validate(self, row: Row) -> None:
+        """Raise ValueError, saying why, if this row cannot be scored."""
+
+    def score(self, row: Row, stated: str) -> float:
+        """From 0 to 1, the same on every member, and in bounded time whatever a peer has written."""

@@ -1,0 +1,80 @@
+"""The user's own rows, with a prompt and a reward that the manifest describes."""
+
+from collections.abc import Hashable, Sequence
+
+from dgrpo.node import plugins
+from dgrpo.node.errors import InputError
+from dgrpo.node.swarm.task_settings import AUTO, TaskSettings
+from dgrpo.node.tasks.forms import form_of
+from dgrpo.node.tasks.task import Chat, Reward, Row
+
+
+class Custom:
+    def __init__(self, settings: TaskSettings) -> None:
+        self._settings = settings
+        self._form = form_of(settings)
+        self._reward: Reward = plugins.build("reward", settings.reward, settings)
+        self.times_out = getattr(self._reward, "times_out", False)
+        self._instruction = self._form.instruction if settings.instruction == AUTO else settings.instruction
+        self._examples = [(question, reply) for question, reply in settings.worked_examples]
+        if settings.pattern and settings.reward in ("number", "text", "choice"):
+            raise InputError(
+                f"the {settings.reward} reward does not read task.pattern; set task.reward to pattern"
+            )
+        for number, (_, reply) in enumerate(self._examples, start=1):
+            if not self._stated(reply):
+                raise InputError(
+                    f"reply {number} of task.worked_examples is not in the form that task.answer_in names, "
+                    f"which is {self._form.write('working', 'answer')!r}"
+                )
+
+    def training_rows(self) -> Sequence[Row]:
+        raise InputError("the custom task has no rows of its own; name yours with --set task.data=FILE")
+
+    def held_out_rows(self) -> Sequence[Row]:
+        return []
+
+    def take_examples(self, rows: Sequence[Row]) -> Sequence[Row]:
+        """Make worked examples of the first `task.examples` rows, and give those left to train on."""
+        if self._settings.worked_examples or not self._settings.examples:
+            return rows
+        shown = {row.question: row for row in rows[: self._settings.examples]}
+        self._examples = [
+            (row.question, self._form.write(row.answer.rpartition("####")[0].strip(), row.result))
+            for row in shown.values()
+        ]
+        if any(self.reward(shown[question], reply) != 1 for question, reply in self._examples):
+            raise InputError(
+                "the first rows' answers would not earn the full reward, so they cannot be worked examples; "
+                "write task.worked_examples, or set task.examples to 0"
+            )
+        if not (left := [row for row in rows if row.question not in shown]):
+            raise InputError("task.examples leaves no row to train on")
+        return left
+
+    def validate(self, row: Row) -> None:
+        self._reward.validate(row)
+
+    def prompt(self, row: Row) -> Chat:
+        chat = [{"role": "system", "content": self._instruction}] if self._instruction else []
+        for question, reply in self._examples:
+            chat += [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+        return [*chat, {"role": "user", "content": row.question}]
+
+    def stated_value(self, completion: str) -> Hashable | None:
+        stated = self._stated(completion)
+        # A reward may know which spellings are one answer.
+        value: Hashable = getattr(self._reward, "value", str)(stated) if stated else None
+        return value
+
+    def reward(self, row: Row, completion: str) -> float:
+        if not (stated := self._stated(completion)):
+            return 0.0
+        score = float(self._reward.score(row, stated))
+        if score < 0 or score > 1:
+            raise InputError(f"the reward {self._settings.reward!r} gave {score}, which is not from 0 to 1")
+        # In this order, a NaN stays one.
+        return max(score, self._settings.form_credit)
+
+    def _stated(self, completion: str) -> str:
+        return (self._form.find(completion) or "").strip()
