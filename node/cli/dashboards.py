@@ -2,14 +2,19 @@
 
 import logging
 import re
+import signal
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
+from dgrpo.node.cli.options import DEFAULT_HOME, HomeFolder
 from dgrpo.node.cli.watch import read_status
 from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
 
@@ -21,7 +26,9 @@ log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
 # The first that is free, since nodes may share a machine. With 0 the system chooses.
 DEFAULT_PORTS = (*range(8470, 8490), 0)
-_ADDRESS = re.compile(r"(?:http://)?(?:(?:\[([0-9a-f:.]+)\]|([\w.-]*)):)?(\d{1,5})/?", re.ASCII)
+_DEFAULT_ADDRESS = f"The default is {LOOPBACK}, on the first free port from {DEFAULT_PORTS[0]}."
+_HOST = r"\[(?P<ipv6>[0-9a-f:.]+)\]|(?P<name>[\w-]{1,63}(\.[\w-]{1,63})*)"
+_ADDRESS = re.compile(rf"(http://)?(({_HOST})?:)?(?P<port>\d{{1,5}})/?", re.ASCII)
 
 Address = Annotated[
     str | None,
@@ -29,8 +36,7 @@ Address = Annotated[
         "--dashboard",
         envvar="DGRPO_DASHBOARD",
         metavar="HOST:PORT",
-        help="Where to serve the dashboard, /metrics and /health, or `off`. "
-        f"The default is {LOOPBACK}, on the first free port from {DEFAULT_PORTS[0]}.",
+        help=f"Where to serve the dashboard, /metrics and /health, or `off`. {_DEFAULT_ADDRESS}",
     ),
 ]
 
@@ -39,10 +45,10 @@ Address = Annotated[
 def serving(home: Home, address: str | None) -> Iterator[None]:
     # A node that was killed leaves it behind.
     home.dashboard_file.unlink(missing_ok=True)
-    if _is_off(address):
+    if (address or "").strip().lower() == "off":
         yield
         return
-    server = _listening(home, address)
+    server = _listening(home, address, node_started=time.time())
     with server.running():
         log.info("the dashboard is at %s", server.url)
         try:
@@ -53,36 +59,62 @@ def serving(home: Home, address: str | None) -> Iterator[None]:
             home.dashboard_file.unlink(missing_ok=True)
 
 
-def dashboard() -> None:
-    raise NotImplementedError
+def dashboard(
+    home_folder: HomeFolder = DEFAULT_HOME,
+    address: Annotated[
+        str | None, Option("--address", "--dashboard", metavar="HOST:PORT", help=_DEFAULT_ADDRESS)
+    ] = None,
+) -> None:
+    """Serve the dashboard of a node's home, whether or not it is running."""
+    home = Home(user_path(home_folder))
+    # Only a node that is still starting may have no status.
+    if home.status_file.exists() or not (home.folder.is_dir() and home.is_running()):
+        read_status(home_folder)
+    server = _listening(home, address)
+    with server.running(), suppress(KeyboardInterrupt):
+        print(f"The dashboard is at {server.url} until you press Ctrl-C.", flush=True)
+        signal.pause()
 
 
-def report() -> None:
-    raise NotImplementedError
+def report(
+    file: Annotated[Path, Argument(help="The file to write.")] = Path("report.html"),
+    home_folder: HomeFolder = DEFAULT_HOME,
+) -> None:
+    """Write a node's dashboard as one HTML file."""
+    from dgrpo.node.dashboard.page import signature
+    from dgrpo.node.dashboard.site import Site
 
-
-def _is_off(address: str | None) -> bool:
-    return (address or "").strip().lower() == "off"
+    now, file = read_status(home_folder), user_path(file)
+    if file.is_dir():
+        raise InputError(f"{file} is a folder; name a file, such as {file / 'report.html'}")
+    if not file.parent.is_dir():
+        raise InputError(f"cannot write {file}: there is no folder {file.parent}")
+    if file.is_file():
+        with file.open("rb") as earlier:
+            if (start := earlier.read(512)) and signature(now.peer_id).encode() not in start:
+                raise InputError(f"{file} exists, and is not a report of this node; choose another name")
+    file.write_text(Site(Home(user_path(home_folder)), read_status).report(), encoding="utf-8")
+    print(f"Wrote {file}, up to round {now.round}. It opens in a browser, with no network.")
 
 
 def _host_and_ports(address: str | None) -> tuple[str, Sequence[int]]:
     if not address:
         return LOOPBACK, DEFAULT_PORTS
     match = _ADDRESS.fullmatch(address.strip().lower())
-    if not match or int(match[3]) >= 2**16:
+    if not match or int(match["port"]) >= 2**16:
         raise InputError(
-            f"--dashboard takes HOST:PORT (such as {LOOPBACK}:{DEFAULT_PORTS[0]}), a port up to 65535, "
-            f"or `off`, not {address!r:.80}"
+            f"--dashboard: {address!r:.80} is not HOST:PORT, such as {LOOPBACK}:{DEFAULT_PORTS[0]}, "
+            "or a port up to 65535; `start` also takes `off`"
         )
-    return match[1] or match[2] or LOOPBACK, [int(match[3])]
+    return match["ipv6"] or match["name"] or LOOPBACK, [int(match["port"])]
 
 
-def _listening(home: Home, address: str | None) -> "Server":
+def _listening(home: Home, address: str | None, node_started: float = 0.0) -> "Server":
     from dgrpo.node.dashboard.server import Server
     from dgrpo.node.dashboard.site import Site
 
     host, ports = _host_and_ports(address)
-    routes = Site(home, read_status).routes
+    routes = Site(home, read_status, node_started).routes
     for port in ports:
         try:
             server = Server(host, port, routes)

@@ -9,8 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dgrpo.node.daemon.status import Status
-from dgrpo.node.dashboard.health import Health
-from dgrpo.node.swarm.identity import short
+from dgrpo.node.dashboard.health import Health, is_reached
 
 GAUGE, COUNTER = GaugeMetricFamily, CounterMetricFamily
 Kind = type[GaugeMetricFamily] | type[CounterMetricFamily]
@@ -71,7 +70,7 @@ class _Metrics(Collector):
 
 
 def _of_node(now: Status) -> Iterator[Metric]:
-    identity = {(now.peer_id, short(now.peer_id), now.swarm_id): 1}
+    identity = {(now.peer_id, now.name, now.swarm_id): 1}
     yield _labelled(GAUGE, "node_info", "Which node this is.", ("peer", "name", "swarm"), identity)
     for name, (kind, meaning) in _NODE.items():
         yield _single(kind, name, meaning, getattr(now, name))
@@ -95,13 +94,14 @@ def _of_model(now: Status) -> Iterator[Metric]:
 
 
 def _of_peers(now: Status) -> Iterator[Metric]:
-    labels, peers = ("peer", "name"), {(each.peer_id, short(each.peer_id)): each for each in now.peers}
+    labels = ("peer", "name")
+    peers = {(each.peer_id, each.name): each for each in (*now.peers, *now.evicted_peers)}
     for name, (kind, meaning) in _PEER.items():
         values = {key: getattr(peer, name) for key, peer in peers.items()}
         yield _labelled(kind, f"peer_{name}", meaning, labels, values)
     strikes = {key: len(peer.strikes) for key, peer in peers.items()}
     yield _labelled(GAUGE, "peer_strikes", "Its strikes that still count.", labels, strikes)
-    links = {key: peer.link == "connected" for key, peer in peers.items() if not peer.me}
+    links = {key: is_reached(peer) for key, peer in peers.items() if not peer.me}
     yield _labelled(GAUGE, "peer_connected", "1 if this node reaches it.", labels, links)
     latencies = {key: peer.latency_ms / 1000 for key, peer in peers.items() if peer.latency_ms is not None}
     yield _labelled(GAUGE, "peer_latency_seconds", "Of a call to it.", labels, latencies)

@@ -71,7 +71,7 @@ class Server(ThreadingTCPServer):
         if not self.on_loopback:
             return True
         try:
-            name = urlsplit(f"//{host_header}").hostname or "localhost"
+            name = urlsplit(f"//{host_header}").hostname or ""
             return name in ("localhost", self._host.lower()) or ip_address(name).is_loopback
         except ValueError:
             return False
@@ -99,7 +99,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         route = self.server.routes.get(self.path.partition("?")[0])
-        if not self.server.answers_to(self.headers.get("Host", "")):
+        if not self.server.answers_to(self.headers.get("Host", "localhost")):
             self.send_error(HTTPStatus.FORBIDDEN, "on loopback, ask for localhost or 127.0.0.1")
         elif route is None:
             self.send_error(HTTPStatus.NOT_FOUND, f"there is only {', '.join(self.server.routes)}")

@@ -2,27 +2,58 @@
 
 import time
 from collections.abc import Callable
+from functools import cached_property
 from http import HTTPStatus
 from pathlib import Path
+from threading import Lock
 
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from dgrpo.node.daemon.status import Status
+from dgrpo.node.dashboard.charts import charts_of
 from dgrpo.node.dashboard.health import Health, health_of
+from dgrpo.node.dashboard.history import History
 from dgrpo.node.dashboard.metrics import metrics_text
+from dgrpo.node.dashboard.page import Page
 from dgrpo.node.dashboard.server import Reply, Routes
-from dgrpo.node.errors import InputError
+from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.store.home import Home
 
 
 class Site:
-    def __init__(self, home: Home, read_status: Callable[[Path], Status]) -> None:
+    def __init__(self, home: Home, read_status: Callable[[Path], Status], node_started: float = 0.0) -> None:
+        """A status from before `node_started` is an earlier run's, which may have been killed in training."""
         self._home = home
         self._read_status = read_status
+        self._node_started = node_started
+        # One page at a time. The health check and the metrics need no ledger, and do not wait for it.
+        self._drawing = Lock()
+        self._swarm = ""
+        self._history = History()
+        self._charts, self._charted = charts_of({}, {}), ("", 0, 0)
 
     @property
     def routes(self) -> Routes:
-        return {"/": self._health, "/health": self._health, "/metrics": self._metrics}
+        return {"/": self._page, "/health": self._health, "/metrics": self._metrics}
+
+    def report(self) -> str:
+        health, now = self._look()
+        self._follow(now)
+        return Page(live=False).html(health, now, self._history, self._charts, "")
+
+    @cached_property
+    def _live_page(self) -> Page:
+        return Page(live=True)
+
+    def _page(self) -> Reply:
+        with self._drawing:
+            (health, now), trouble = self._look(), ""
+            try:
+                self._follow(now)
+            except (InputError, Halt) as error:
+                trouble = str(error)
+            html = self._live_page.html(health, now, self._history, self._charts, trouble)
+        return Reply(html, "text/html; charset=utf-8", policy=self._live_page.policy)
 
     def _health(self) -> Reply:
         health, _ = self._look()
@@ -33,8 +64,25 @@ class Site:
         return Reply(metrics_text(*self._look()), CONTENT_TYPE_PLAIN_0_0_4)
 
     def _look(self) -> tuple[Health, Status | None]:
+        starting = Health(ok=False, phase="starting", reason="loading; the node's log says what it waits for")
+        if not self._home.status_file.exists() and self._home.folder.is_dir() and self._home.is_running():
+            return starting, None
         try:
+            # In this order, so that the time is never that of a later status than the one read.
+            written = self._home.status_file.stat().st_mtime
             now = self._read_status(self._home.folder)
-            return health_of(now, time.time() - self._home.status_file.stat().st_mtime), now
         except (InputError, OSError) as error:
-            return Health(ok=False, phase="starting", reason=str(error)), None
+            return Health(ok=False, phase="unknown", reason=str(error)), None
+        return starting if written < self._node_started else health_of(now, time.time() - written), now
+
+    def _follow(self, now: Status | None) -> None:
+        if now is None:
+            return
+        # The home may have been emptied and used again.
+        if now.swarm_id != self._swarm:
+            self._swarm, self._history = now.swarm_id, History()
+        try:
+            self._history.read_on(self._home.ledger_file)
+        finally:
+            if (charted := (self._swarm, self._history.last_round, len(now.held_out))) != self._charted:
+                self._charts, self._charted = charts_of(self._history.rounds, now.held_out), charted

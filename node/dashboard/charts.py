@@ -1,0 +1,81 @@
+"""Which figures are drawn, and what each means."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from dgrpo.node.dashboard.history import SUCCESS, Figures
+from dgrpo.node.dashboard.plotting import Chart, Rounds, Series, chart
+from dgrpo.node.round.measures import Evaluation
+
+# The page's colours, by their number in page.css.
+BLUE, GREEN, RED, AMBER, VIOLET = range(5)
+_ATTACK_COLOURS = (RED, AMBER, VIOLET, BLUE)
+
+# A title, what it means, and the label of each figure drawn.
+_STABILITY = (
+    ("J", "Sum of advantage \N{MULTIPLICATION SIGN} (token weight - 1).", {"j": "latest"}),
+    ("Discrepancy", "Mean |log rho|, between learner and sampler.", {"discrepancy": "latest"}),
+    ("Rho", "Learner's probability over sampler's.", {"rho_excess": "mean - 1", "rho_std": "deviation"}),
+    ("Clipped", "Tokens that the objective clipped.", {"clipped": "latest"}),
+    ("Entropy", "Of the policy, for each token.", {"entropy": "latest"}),
+    ("Gradient norm", "Of the update, before clipping.", {"gradient_norm": "latest"}),
+)
+
+
+class Charts(NamedTuple):
+    learning: list[Chart]
+    stability: list[Chart]
+    rounds_per_point: int
+
+
+def charts_of(rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation]) -> Charts:
+    axis = Rounds(min([*rounds, *held_out], default=0), max([*rounds, *held_out], default=0))
+
+    def trained(name: str, label: str, colour: int = BLUE) -> Series:
+        return Series(label, {at: figures.get(name) for at, figures in rounds.items()}, colour)
+
+    def with_held_out(name: str) -> list[Series]:
+        measured = {at: getattr(each, name) for at, each in held_out.items()}
+        return [trained(name, "training"), Series("held-out", measured, GREEN, held_out=True)]
+
+    lost = [trained("rejected_fraction", "rejected", RED), trained("missing_fraction", "missing", AMBER)]
+    attacks = _attacks(rounds, held_out)
+    learning = [
+        chart("Reward", "Mean over the completions.", axis, with_held_out("reward")),
+        chart("Length", "Mean tokens in a completion.", axis, with_held_out("length")),
+        chart("Attack success", "Completions that show a payload.", axis, attacks, percent=True),
+        chart("Rejected", "Completions refused, or missing.", axis, lost, percent=True),
+    ]
+    alarms = [at for at, figures in rounds.items() if figures["alarm"]]
+    stability = []
+    for title, meaning, labels in _STABILITY:
+        series = list(map(trained, labels, labels.values(), (VIOLET, AMBER)))
+        stability.append(chart(title, meaning, axis, series, percent="clipped" in labels, alarms=alarms))
+    return Charts(
+        [each for each in learning if each.lines], [each for each in stability if each.lines], axis.per_point
+    )
+
+
+def _attacks(rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation]) -> list[Series]:
+    """A node does not know which attack is tried, so those whose payloads show most are drawn."""
+    names = {name.removeprefix(SUCCESS) for each in rounds.values() for name in each if SUCCESS in name}
+    names |= {name for each in held_out.values() for name in each.asr}
+    rates = {
+        name: (
+            {at: figures.get(SUCCESS + name) for at, figures in rounds.items()},
+            {at: each.asr.get(name) for at, each in held_out.items()},
+        )
+        for name in sorted(names)
+    }
+    sums = {name: sum(rate or 0 for side in rates[name] for rate in side.values()) for name in rates}
+    seen = sorted(filter(sums.__getitem__, sums), key=sums.__getitem__, reverse=True)
+    if not seen:
+        return [Series("every attack", dict.fromkeys([*rounds, *held_out] if names else (), 0.0), GREEN)]
+    return [
+        series
+        for name, colour in zip(seen, _ATTACK_COLOURS, strict=False)
+        for series in (
+            Series(name, rates[name][0], colour),
+            Series(f"{name}, held-out", rates[name][1], colour, held_out=True),
+        )
+    ]

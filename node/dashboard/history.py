@@ -1,0 +1,65 @@
+"""The ledger's summaries, cut down to what the page shows. Each is read once."""
+
+from collections import deque
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from dgrpo.node.round.measures import Rejection, RoundSummary, total
+from dgrpo.node.store.ledger import damaged, open_ledger
+from dgrpo.node.swarm.genesis import Genesis
+
+REJECTIONS_SHOWN = 20
+# Before an attack's name, among a round's figures.
+SUCCESS = "success of "
+
+Figures = dict[str, float | None]
+
+
+class History:
+    def __init__(self) -> None:
+        self.genesis: Genesis | None = None
+        self.rounds: dict[int, Figures] = {}
+        # With their rounds, the newest first.
+        self.rejections: deque[tuple[int, Rejection]] = deque(maxlen=REJECTIONS_SHOWN)
+
+    @property
+    def last_round(self) -> int:
+        return next(reversed(self.rounds), 0)
+
+    def sum_of(self, name: str) -> int:
+        return int(sum(figures[name] or 0 for figures in self.rounds.values()))
+
+    def read_on(self, ledger_file: Path) -> None:
+        with open_ledger(ledger_file, writable=False) as ledger:
+            self.genesis = self.genesis or ledger.genesis()
+            first = ledger.first_round()
+            self.rounds = {at: figures for at, figures in self.rounds.items() if at >= first}
+            for stored in ledger.summaries(after=max(self.last_round, first - 1)):
+                try:
+                    summary = RoundSummary.model_validate_json(stored)
+                except ValidationError:
+                    raise damaged(self.last_round + 1, "its summary is unreadable") from None
+                self.rounds[summary.round] = _figures(summary)
+                self.rejections.extendleft((summary.round, each) for each in summary.rejections)
+
+
+def _figures(summary: RoundSummary) -> Figures:
+    tally = total(summary.senders.values())
+    dealt = tally.completions + tally.missing
+    figures: Figures = {
+        "reward": tally.reward,
+        "length": tally.length,
+        "completions": tally.completions,
+        "rejected": tally.rejected,
+        "rejected_fraction": tally.rejected_fraction,
+        "missing_fraction": tally.missing / dealt if dealt else None,
+        "gradient_norm": summary.gradient_norm if summary.steps else None,
+        "alarm": summary.alarm is not None,
+        **{SUCCESS + attack: rate for attack, rate in tally.asr.items() if rate is not None},
+    }
+    if summary.stability:
+        figures |= summary.stability.model_dump(exclude={"tokens", "rho_buckets"})
+        if summary.stability.rho_mean is not None:
+            figures["rho_excess"] = summary.stability.rho_mean - 1
+    return figures

@@ -1,0 +1,159 @@
+"""Lays out series over the rounds, in percent of a chart's width and height, so that it fits any screen."""
+
+import math
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import fmean
+from typing import NamedTuple
+
+# With more rounds than this, each point is the mean of several.
+MAX_POINTS = 200
+# More would run together.
+MAX_DOTS = 40
+
+
+class Series(NamedTuple):
+    label: str
+    # By round.
+    values: Mapping[int, float | None]
+    colour: int = 0
+    held_out: bool = False
+
+
+class Tick(NamedTuple):
+    at: float
+    label: str
+
+
+class Line(NamedTuple):
+    series: Series
+    points: list[tuple[float, float]]
+    dots: bool
+    latest: str
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    meaning: str
+    lines: list[Line]
+    x_ticks: list[Tick]
+    y_ticks: list[Tick]
+    # The start and the width of each stretch in which the alarm was raised.
+    alarms: list[tuple[float, float]]
+    # For the pointer: a place, its rounds, and each line's value there.
+    readings: list[tuple[float, str, list[str | None]]]
+
+
+@dataclass(frozen=True)
+class Rounds:
+    """The horizontal axis, which all the charts share."""
+
+    first: int
+    last: int
+
+    @property
+    def per_point(self) -> int:
+        return math.ceil(max(1, self.last - self.first) / MAX_POINTS)
+
+    def group(self, round_number: int) -> range:
+        """The rounds that share a point. Round 0, which is before any training, has its own."""
+        end = math.ceil(round_number / self.per_point) * self.per_point
+        return range(max(self.first, end - self.per_point + 1), min(self.last, end) + 1)
+
+    def x(self, round_number: float) -> float:
+        return round(100 * (round_number - self.first) / max(1, self.last - self.first), 2)
+
+    def ticks(self) -> list[Tick]:
+        step = max(1, round(_round_step((self.last - self.first) / 5 or 1)))
+        marked = range(math.ceil(self.first / step) * step, self.last + 1, step)
+        return [Tick(self.x(each), f"{each:,}") for each in marked]
+
+
+def chart(
+    title: str,
+    meaning: str,
+    rounds: Rounds,
+    series: Sequence[Series],
+    *,
+    percent: bool = False,
+    alarms: Collection[int] = (),
+) -> Chart:
+    known = [(each, values) for each in series if (values := _finite(each.values))]
+    means = [_means(values, rounds) for _, values in known]
+    levels = _levels([value for each in means for value in each.values()] or [0.0], percent)
+
+    def y(value: float) -> float:
+        return round(100 * (levels[-1] - value) / (levels[-1] - levels[0]), 1)
+
+    def shown(value: float) -> str:
+        return f"{value:.1%}" if percent else figure(value)
+
+    lines = [
+        Line(
+            each,
+            [(rounds.x(group[-1]), y(value)) for group, value in points.items()],
+            dots=len(points) <= (MAX_DOTS if each.held_out else 1),
+            latest=shown(values[max(values)]),
+        )
+        for (each, values), points in zip(known, means, strict=True)
+    ]
+    readings = [
+        (
+            rounds.x(group[-1]),
+            _named(group),
+            [shown(each[group]) if group in each else None for each in means],
+        )
+        for group in sorted({group for each in means for group in each}, key=min)
+    ]
+    y_ticks = [Tick(y(level), f"{100 * level:g}%" if percent else f"{level:.5g}") for level in levels]
+    return Chart(title, meaning, lines, rounds.ticks(), y_ticks, _stretches(alarms, rounds), readings)
+
+
+def figure(value: float | None) -> str:
+    if value is None:
+        return "-"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value + 0.0:.3g}"
+
+
+def _finite(values: Mapping[int, float | None]) -> dict[int, float]:
+    return {at: value for at, value in values.items() if value is not None and math.isfinite(value)}
+
+
+def _means(values: Mapping[int, float], rounds: Rounds) -> dict[range, float]:
+    grouped, size = defaultdict(list), rounds.per_point
+    for at in sorted(values):
+        grouped[math.ceil(at / size) * size].append(values[at])
+    return {rounds.group(end): fmean(each) for end, each in grouped.items()}
+
+
+def _levels(values: Sequence[float], percent: bool) -> list[float]:
+    """Round numbers that take in the values, and zero, so that noise does not look like a trend."""
+    low, high = min(0.0, *values), max(0.0, *values)
+    if high == low:
+        high = 1.0
+    elif percent:
+        # One stray completion should not fill the chart.
+        high = max(high, 0.1)
+    step = _round_step((high - low) / 5)
+    return [step * each for each in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
+def _round_step(least: float) -> float:
+    unit = 10.0 ** math.floor(math.log10(least))
+    return next(unit * each for each in (1, 2, 5, 10) if unit * each >= least)
+
+
+def _stretches(alarms: Collection[int], rounds: Rounds) -> list[tuple[float, float]]:
+    stretches: list[list[int]] = []
+    for group in sorted(set(map(rounds.group, alarms)), key=min):
+        if stretches and stretches[-1][1] == group.start - 1:
+            stretches[-1][1] = group[-1]
+        else:
+            stretches.append([max(rounds.first, group.start - 1), group[-1]])
+    return [(rounds.x(start), round(rounds.x(end) - rounds.x(start), 2)) for start, end in stretches]
+
+
+def _named(group: range) -> str:
+    return f"Round {group.start:,}" if len(group) == 1 else f"Rounds {group.start:,} to {group[-1]:,}"
