@@ -1,0 +1,77 @@
+"""Holds what a home grows to, under its retention, against the disk. All sizes are in bytes."""
+
+import os
+import shutil
+from pathlib import Path
+
+from dgrpo.node.doctor.findings import Finding, amount, failure, ok, warning
+from dgrpo.node.store.local import Retention
+from dgrpo.node.swarm.manifest import Manifest
+
+# In the ledger: a token's id and text, a slot's row and marks, and a member's signed messages.
+TOKEN, SLOT, MEMBER = 6, 16, 5000
+# With --keep-rounds 0, room for fewer rounds than this is worth a warning.
+AMPLE_ROUNDS = Retention().rounds
+
+
+def weights_bytes(manifest: Manifest, trained: int, retention: Retention) -> int:
+    """Each kind of file has a draft beside it while it is replaced."""
+    checkpoints, snapshots, best = 2, retention.snapshots + 1, 2
+    anchors = retention.snapshots + 1 if manifest.measures_drift else 0
+    return trained * (12 * (checkpoints + snapshots) + 4 * (anchors + best))
+
+
+def round_bytes(manifest: Manifest, members: int) -> int:
+    """With every completion at its full length."""
+    return manifest.slots * (SLOT + TOKEN * manifest.sampling.max_tokens) + members * MEMBER
+
+
+def check_disk(
+    home: Path, manifest: Manifest, retention: Retention, *, trained: int, download: int, members: int
+) -> Finding:
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    place, cache = _nearest(home), _nearest(Path(HF_HUB_CACHE))
+    if not place.is_dir() or not os.access(place, os.W_OK | os.X_OK):
+        return failure(
+            "disk", f"{place} is not a folder that this user can write in", "choose another --home"
+        )
+    if download and (download > shutil.disk_usage(cache).free or not os.access(cache, os.W_OK)):
+        detail = f"the model's {amount(download)} cannot be written to {HF_HUB_CACHE}"
+        return failure("disk", detail, "set HF_HOME to a folder with room, or name a copy with --model")
+
+    free = shutil.disk_usage(place).free
+    # What the home holds now is part of what it grows to.
+    room = free + (_size(home) if place == home else 0)
+    room -= download if place.stat().st_dev == cache.stat().st_dev else 0
+    weights, each_round = weights_bytes(manifest, trained, retention), round_bytes(manifest, members)
+    # Pruning never passes the snapshots on offer.
+    fewest = (retention.snapshots + 1) * manifest.snapshot_every
+    rounds = max(retention.rounds + manifest.snapshot_every, fewest) if retention.rounds else AMPLE_ROUNDS
+    if not retention.rounds and manifest.measures_drift:
+        each_round += 4 * trained // manifest.snapshot_every
+    ledger = rounds * each_round
+    growth = f"{amount(ledger)} of ledger" + ("" if retention.rounds else f" every {rounds:,} rounds")
+    detail = f"needs up to {amount(weights)} of weights and {growth}; {place} has {amount(free)} free"
+    figures = {"weights": weights, "ledger": ledger, "download": download, "free": free}
+    fitting = (room - weights) // each_round
+    if fitting < fewest:
+        remedy = "free some space, or choose a --home on another disk"
+        remedy += ", or lower --keep-snapshots" if retention.snapshots > Retention().snapshots else ""
+        return failure("disk", detail, remedy, **figures)
+    if fitting < rounds:
+        remedy = f"add --keep-rounds {fitting - manifest.snapshot_every}, or choose a --home on another disk"
+        return warning("disk", detail, remedy, **figures)
+    return ok("disk", detail, **figures)
+
+
+def _nearest(path: Path) -> Path:
+    """That exists."""
+    return next(each for each in (path, *path.absolute().parents) if each.exists())
+
+
+def _size(folder: Path) -> int:
+    # Not the drafts, which a running node may move at any moment.
+    return sum(
+        each.stat().st_size for kind in ("safetensors", "sqlite", "gz") for each in folder.rglob(f"*.{kind}")
+    )

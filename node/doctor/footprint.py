@@ -1,0 +1,99 @@
+"""The memory that a node needs, estimated from its model's shape. All sizes are in bytes."""
+
+from dataclasses import dataclass
+
+import torch
+
+from dgrpo.node.doctor.model_files import Shape
+from dgrpo.node.policy.readout import CHUNK_LOGITS
+from dgrpo.node.policy.recomputing import KEPT_BYTES
+from dgrpo.node.policy.settings import Engine
+from dgrpo.node.policy.shortcuts import LAYOUT_WIDTH
+from dgrpo.node.store.local import Local, Precision
+from dgrpo.node.swarm.manifest import Manifest
+
+# Python, torch, transformers and the network, before any model is loaded.
+PROGRAM = 450_000_000
+CUDA_CONTEXT = 1_000_000_000
+# Logits, their scaled copy, the log-probabilities and the gradient.
+LOGIT_COPIES = 4
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A member that samples every slot to its full length, as one does when it is alone."""
+
+    manifest: Manifest
+    local: Local
+    device: torch.device
+    engine: Engine
+    shape: Shape
+    prompt_tokens: int
+    # Of a judge that runs in the node.
+    judge: Shape | None = None
+
+    @property
+    def text_tokens(self) -> int:
+        return self.prompt_tokens + self.manifest.sampling.max_tokens
+
+
+def on_device(work: Workload) -> dict[str, int]:
+    """By part. They are added up, since an allocator keeps much of what one step frees."""
+    shape, judge = work.shape, work.judge
+    parts = {
+        "program": CUDA_CONTEXT if work.device.type == "cuda" else PROGRAM,
+        "weights": _weights(work),
+        "gradient and Adam": 12 * shape.trained,
+        "KL reference": 4 * shape.trained if work.manifest.grpo.kl else 0,
+        "activations": _activations(work),
+        "sampler": _sampler(work),
+        "judge": judge.parameters * judge.stored_type.itemsize if judge else 0,
+    }
+    if work.device.type != "cuda":
+        parts["loading"] = on_host(work) - sum(parts.values())
+    return {name: size for name, size in parts.items() if size > 0}
+
+
+def on_host(work: Workload) -> int:
+    """Whatever the device, a model is read in float32, and a checkpoint is written from here."""
+    return PROGRAM + max(4 * work.shape.parameters, 12 * work.shape.trained)
+
+
+def _weights(work: Workload) -> int:
+    shape, manifest = work.shape, work.manifest
+    if not manifest.lora.rank:
+        return 4 * shape.parameters
+    halved = manifest.grpo.precision == "bfloat16" and shape.stored_type == torch.bfloat16
+    return 4 * (shape.parameters + shape.trained) - (2 * shape.linear if halved else 0)
+
+
+def _activations(work: Workload) -> int:
+    shape, grpo = work.shape, work.manifest.grpo
+    # A group's completions share their prompt, and one text is never split.
+    batch = grpo.prompts * work.prompt_tokens + work.manifest.slots * work.manifest.sampling.max_tokens
+    tokens = max(min(batch, grpo.micro_batch_tokens), work.text_tokens)
+    layer = tokens * shape.width * KEPT_BYTES
+    kept = min(shape.layers, int(work.local.memory.activations * 1e9 / layer))
+    # Each other layer keeps its input, and one of them at a time is computed again.
+    recomputed = (shape.layers - kept) * tokens * shape.width * 4 + (layer if kept < shape.layers else 0)
+    return kept * layer + recomputed + LOGIT_COPIES * 4 * min(CHUNK_LOGITS, tokens * shape.vocabulary)
+
+
+def _sampler(work: Workload) -> int:
+    shape, manifest, local = work.shape, work.manifest, work.local
+    if work.engine == Engine.VLLM:
+        on_gpu = work.device.type == "cuda"
+        full = local.precision == Precision.FLOAT32 or not (local.precision or on_gpu)
+        return (4 if full else 2) * shape.parameters + int(local.memory.vllm_cache * 1e9)
+    size = 4 if local.precision in (None, Precision.FLOAT32) else 2
+    wide = shape.width >= LAYOUT_WIDTH
+    copy = 2 * shape.parameters if size == 2 else 0
+    if size == 4 and wide and work.device.type == "cpu":
+        # The weights as rearranged for decoding, the head's included.
+        copy = 4 * (shape.linear + shape.width * shape.vocabulary)
+    requests = max(manifest.slots, manifest.task.eval_size * manifest.task.eval_samples)
+    rows = max(1, min(requests, local.memory.sampler_tokens // work.text_tokens))
+    # In a wide model, the rows of one prompt share its cache.
+    prompts = -(-rows // min(manifest.grpo.group, manifest.task.eval_samples)) if wide else rows
+    cached = prompts * work.prompt_tokens + rows * manifest.sampling.max_tokens
+    return copy + size * cached * shape.cached + LOGIT_COPIES * 4 * rows * shape.vocabulary

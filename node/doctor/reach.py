@@ -1,0 +1,167 @@
+"""Whether this node can listen, be dialled, and dial the peers that its invite or home names."""
+
+import asyncio
+import re
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from dgrpo.node.daemon.plan import DEFAULT_LISTEN
+from dgrpo.node.daemon.startup import MAX_GENESIS_BYTES
+from dgrpo.node.doctor.findings import Finding, failure, ok, skipped, warning
+from dgrpo.node.doctor.subject import Subject
+from dgrpo.node.net.addresses import is_loopback, is_public, require_free, split_relay, through
+from dgrpo.node.net.directory import Directory
+from dgrpo.node.net.libp2p import Host, Unreachable, open_host
+from dgrpo.node.net.rpc import Denied, open_client
+from dgrpo.node.net.tunnel import open_tunnel
+from dgrpo.node.store.home import Home
+from dgrpo.node.store.local import Reach
+from dgrpo.node.swarm.genesis import Genesis, decode_genesis
+from dgrpo.node.swarm.identity import Key, PeerId, short
+from dgrpo.node.swarm.invites import Invite
+from dgrpo.node.swarm.messages import Refused, digest_of
+from dgrpo.proto.v1 import swarm_pb2 as pb
+
+Addresses = Mapping[PeerId, Sequence[str]]
+
+BE_REACHABLE = "--port-map, --announce or --relay"
+
+
+def check_port(subject: Subject) -> Finding:
+    listen = _listen(subject)
+    if subject.running and not subject.plan.listen:
+        return ok("port", f"the running node holds {', '.join(listen)}")
+    require_free([each for each in listen if not (subject.running and each in _remembered_listen(subject))])
+    return ok("port", f"can listen on {', '.join(listen)}".replace("/tcp/0", "/tcp/0 (any free port)"))
+
+
+async def check_reach(subject: Subject, note: Callable[[Finding], None]) -> Genesis | None:
+    """Gives the founding record, if there is an invite and a peer honours it.
+
+    It uses a host of its own, which maps no port, takes no place at a relay and stays out of the DHT. So no
+    peer learns of it for long, and it learns of no host that the user did not name.
+    """
+    plan, past = subject.plan, subject.past
+    # Never a member's key, which a peer would take for that member. An allowlist knows a joiner's, though.
+    own_key = not (past or subject.running or subject.objection) and plan.home.key_file.exists()
+    # The node's own port stays free for the node.
+    listen = [re.sub(r"/(tcp|udp)/\d+", r"/\1/0", each) for each in _listen(subject)]
+    with TemporaryDirectory() as folder:
+        keeper = plan.home if own_key else Home(Path(folder))
+        key = keeper.ensure_key(Key.generate())
+        async with open_host(keeper.key_file, listen, lambda *_: None, Reach()) as host:
+            note(ok("p2pd", "the libp2p daemon starts"))
+            relays = {peer: [address] for peer, address in map(split_relay, plan.reach.relays)}
+            peers = _named_peers(subject)
+            silent = await _silent(host, {**relays, **peers})
+            relayed = [through(peer, relays[peer][0]) for peer in relays if peer not in silent]
+            note(_addresses(subject, [*relayed, *await host.addresses()]))
+            if relays:
+                note(_answers("relays", relays, silent, "check that `dgrpo-node relay` runs at that --relay"))
+            if past and past.status:
+                # They may have dialled it, from behind a router.
+                silent -= {each.peer_id for each in past.status.peers if each.link == "connected"}
+            note(_peers(subject, peers, silent))
+            if plan.invite and not past and (answering := [each for each in peers if each not in silent]):
+                finding, genesis = await _try_invite(host, key, plan.invite, answering, own_key)
+                note(finding)
+                return genesis
+    return None
+
+
+def _remembered_listen(subject: Subject) -> list[str]:
+    return subject.past.remembered.listen if subject.past else []
+
+
+def _listen(subject: Subject) -> Sequence[str]:
+    return subject.plan.listen or _remembered_listen(subject) or DEFAULT_LISTEN
+
+
+def _named_peers(subject: Subject) -> Addresses:
+    named = dict(subject.plan.invite.addresses) if subject.plan.invite else {}
+    if past := subject.past:
+        named = {each: past.remembered.addresses.get(each, []) for each in past.roster.members} | named
+        named.pop(past.me, None)
+    return named
+
+
+async def _silent(host: Host, peers: Addresses) -> set[PeerId]:
+    """libp2p's handshake proves who answers."""
+
+    async def answers(peer: PeerId) -> bool:
+        try:
+            # Not `dial`, which would also enter the peer's DHT.
+            await host._connect(peer, peers[peer])
+        except Unreachable:
+            return False
+        return True
+
+    heard = await asyncio.gather(*map(answers, peers))
+    return {peer for peer, answered in zip(peers, heard, strict=True) if not answered}
+
+
+def _addresses(subject: Subject, found: Sequence[str]) -> Finding:
+    reach, status = subject.plan.reach, subject.past and subject.past.status
+    addresses = list(dict.fromkeys([*reach.announce, *(status.addresses if status else found)]))
+    if public := [each for each in addresses if is_public(each)]:
+        detail = f"public, at {_hosts(public)}; only a peer can tell whether a firewall lets calls in"
+        return ok("addresses", detail, addresses=addresses)
+    if reach.port_map and not status:
+        return skipped("addresses", "only a running node asks the router for a port, so check again then")
+    if all(map(is_loopback, addresses)):
+        detail = "loopback only, so no other machine can dial this node"
+        remedy = (
+            f"for other machines, use --listen {DEFAULT_LISTEN[0]}, and beyond this network {BE_REACHABLE}"
+        )
+    else:
+        detail = f"private ({_hosts(addresses)}), so only this network can dial this node"
+        remedy = f"to be reached from outside, start with {BE_REACHABLE}"
+    return warning("addresses", detail, remedy, addresses=addresses)
+
+
+def _hosts(addresses: Sequence[str]) -> str:
+    return ", ".join(dict.fromkeys(each.split("/")[2] for each in addresses))
+
+
+def _peers(subject: Subject, peers: Addresses, silent: set[PeerId]) -> Finding:
+    if not peers:
+        return skipped("peers", "this swarm has no other member yet")
+    remedy = f"ask whether their nodes run; one behind a router needs {BE_REACHABLE}"
+    return _answers("peers", peers, silent, f"{remedy}, and one that has moved can send an invite for --join")
+
+
+def _answers(check: str, named: Addresses, silent: set[PeerId], remedy: str) -> Finding:
+    figures = {"answering": [each for each in named if each not in silent]}
+    figures["silent"] = absent = [each for each in named if each in silent]
+    detail = f"{len(named) - len(absent)} of {len(named)} can be reached"
+    if not absent:
+        return ok(check, detail, **figures)
+    tried = "; ".join(f"{short(each)} at {', '.join(named[each]) or 'no known address'}" for each in absent)
+    verdict = warning if figures["answering"] else failure
+    return verdict(check, f"{detail}; no answer from {tried}", remedy, **figures)
+
+
+async def _try_invite(
+    host: Host, key: Key, invite: Invite, peers: Sequence[PeerId], own_key: bool
+) -> tuple[Finding, Genesis | None]:
+    """A greeting does not use it up: only a join in a block does."""
+    credential = pb.Credential.FromString(invite.credential(key.peer_id))
+    request, causes = pb.HelloRequest(swarm=invite.swarm, credential=credential), []
+    async with open_tunnel(host, Directory(host, key, invite.swarm, {}, Reach())) as tunnel:
+        for peer in peers:
+            try:
+                async with open_client(tunnel, peer, MAX_GENESIS_BYTES) as client:
+                    reply = await client.hello(request)
+            except (Unreachable, Denied, Refused) as error:
+                causes.append(f"{short(peer)}: {error}")
+                continue
+            if digest_of(reply.genesis) == invite.swarm:
+                detail = f"{short(peer)} would admit this node; the invite is not used up by asking"
+                return ok("invite", detail), decode_genesis(reply.genesis)
+            causes.append(f"{short(peer)}: it sent another swarm's founding record")
+    if "allowlist" in causes[0] and not own_key:
+        detail = "this swarm admits by allowlist, and this home has no key of its own to show"
+        return failure("invite", detail, "give the --home whose key is on the swarm's allowlist"), None
+    remedy = "ask a member for a new `dgrpo-node invite`, and give that to --join"
+    return failure("invite", f"not admitted by {causes[0]}", remedy), None

@@ -1,0 +1,99 @@
+"""Samples a few groups, to see whether GRPO would have anything to learn from."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, count, islice
+from statistics import fmean
+
+from dgrpo.node.doctor.findings import Example, Finding, failure, ok, warning
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.swarm.deal import round_slots
+from dgrpo.node.swarm.manifest import Manifest
+
+# Fractions: of the groups that should have unequal rewards, and of the completions that may be cut off.
+ENOUGH_SPREAD = 0.2
+TOLERABLE_CUT_OFF = 0.2
+
+
+@dataclass(frozen=True)
+class Sample:
+    example: Example
+    tokens: int
+    cut_off: bool
+
+
+Group = Sequence[Sample]
+
+
+def sample_groups(trainer: Trainer, groups: int, first_round: int) -> list[Group]:
+    """Those that the swarm deals next."""
+    manifest, size = trainer.manifest, trainer.manifest.grpo.group
+    dealt = (round_slots(manifest, each, len(trainer.dataset.training)) for each in count(first_round))
+    slots = list(islice(chain.from_iterable(dealt), groups * size))
+    samples = []
+    for completion in trainer.complete([slot.row for slot in slots], [slot.seed for slot in slots]):
+        row = trainer.row(completion.row)
+        example = Example(
+            prompt="\n".join(f"{turn['role']}: {turn['content']}" for turn in trainer.task.prompt(row)),
+            completion=completion.text,
+            answer=row.answer,
+            reward=trainer.reward(row, completion.text),
+        )
+        cut_off = completion.tokens[-1] not in trainer.model.stop_tokens
+        samples.append(Sample(example, len(completion.tokens), cut_off))
+    return [samples[start : start + size] for start in range(0, len(samples), size)]
+
+
+def judge_groups(groups: Sequence[Group], manifest: Manifest, *, founding: bool) -> Iterator[Finding]:
+    for finding in (_spread(groups, manifest), _cut_off(list(chain(*groups)), manifest)):
+        if finding.remedy and not founding:
+            finding.remedy += "; this swarm's rules are fixed, so that takes a new one or `dgrpo-node fork`"
+        yield finding
+
+
+def _spread(groups: Sequence[Group], manifest: Manifest) -> Finding:
+    samples = list(chain(*groups))
+    scored = [[each.example.reward for each in group if each.example.reward is not None] for group in groups]
+    rewards, varied = list(chain(*scored)), sum(len(set(each)) > 1 for each in scored)
+    # A whole one shows best why it earns what it does.
+    shown = next((each for each in samples if not each.cut_off), samples[0]).example
+    if not rewards:
+        finding = failure("rewards", "no completion got a reward", "mend the reward of this task.name")
+        return finding.model_copy(update={"example": shown})
+    figures = {"groups": len(groups), "groups_with_spread": varied, "mean_reward": fmean(rewards)}
+    detail = f"{varied} of {len(groups)} groups have unequal rewards; the mean is {fmean(rewards):.2f}"
+    if unscored := len(samples) - len(rewards):
+        detail += f"; {unscored} completions got none"
+    if varied >= ENOUGH_SPREAD * len(groups):
+        return ok("rewards", detail, **figures)
+
+    remedy = (
+        "raise grpo.group or sampling.temperature, or use rows in task.data that it gets right only at times"
+    )
+    if min(rewards) >= 1:
+        detail = f"all {len(rewards)} completions are right"
+        remedy = "use harder rows in task.data, and check that the prompt does not give the answer away"
+    elif max(rewards) <= manifest.task.form_credit and not varied:
+        detail = f"all {len(rewards)} completions are wrong"
+        remedy = (
+            "compare the example with its answer. If the form is off, set task.examples or task.form_credit; "
+            "if the rows are too hard, use easier task.data or a stronger model.name"
+        )
+    kind = "little" if varied else "no"
+    finding = warning(
+        "rewards", f"{kind} reward spread, so {kind} signal for GRPO: {detail}", remedy, **figures
+    )
+    return finding.model_copy(update={"example": shown})
+
+
+def _cut_off(samples: Sequence[Sample], manifest: Manifest) -> Finding:
+    cut, limit = [each for each in samples if each.cut_off], manifest.sampling.max_tokens
+    length = fmean(each.tokens for each in samples)
+    figures = {"completions": len(samples), "cut_off": len(cut), "mean_tokens": length}
+    detail = (
+        f"{len(cut)} of {len(samples)} completions are cut off at {limit} tokens; the mean is {length:.0f}"
+    )
+    if len(cut) <= TOLERABLE_CUT_OFF * len(samples):
+        return ok("length", detail, **figures)
+    remedy = f"raise the limit with --set sampling.max_tokens={2 * limit}, or ask for shorter answers"
+    return warning("length", detail, remedy, **figures).model_copy(update={"example": cut[0].example})
