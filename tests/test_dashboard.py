@@ -60,8 +60,8 @@ def metrics(url):
     return {(each.name, *each.labels.values()): each.value for family in families for each in family.samples}
 
 
-def date_status(shown, seconds_from_now):
-    os.utime(shown.home.status_file, (time.time() + seconds_from_now,) * 2)
+def age_status(shown, seconds):
+    os.utime(shown.home.status_file, (time.time() - seconds,) * 2)
 
 
 @pytest.mark.parametrize(
@@ -99,14 +99,19 @@ def test_health_says_whether_the_node_is_working(shown, url, status, ok, reason)
     assert metrics(url)["dgrpo_healthy",] == ok
 
 
-def test_a_node_without_a_status_of_this_run_is_starting(shown, url):
+def test_a_node_without_a_status_is_starting(shown, url):
     assert health(url)["phase"] == "starting"
     assert metrics(url) == {("dgrpo_healthy",): 0, ("dgrpo_phase", "starting"): 1}
     assert "<h1>Starting</h1>" in ask(url).text
-    # As a node that was killed in training leaves it.
+
+
+def test_the_status_of_a_run_killed_in_training_does_not_count(shown):
     shown.write_status()
-    date_status(shown, -3600)
-    assert (health(url)["ok"], health(url)["phase"]) == (False, "starting")
+    age_status(shown, 5)
+    with shown.served() as url:
+        assert (health(url)["ok"], health(url)["phase"]) == (False, "starting")
+        shown.write_status()
+        assert health(url)["ok"]
 
 
 def test_a_stale_or_damaged_status_is_unhealthy(shown):
@@ -114,7 +119,7 @@ def test_a_stale_or_damaged_status_is_unhealthy(shown):
     with (served := dashboards._listening(shown.home, "0")).running():
         assert health(served.url)["reason"] == "stopped without warning"
         with shown.home.locked():
-            date_status(shown, -3600)
+            age_status(shown, 3600)
             assert not health(served.url)["ok"]
             assert "has not written its status for 3" in health(served.url)["reason"]
             shown.home.status_file.write_text("{")

@@ -3,7 +3,6 @@
 import logging
 import re
 import signal
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -48,7 +47,7 @@ def serving(home: Home, address: str | None) -> Iterator[None]:
     if (address or "").strip().lower() == "off":
         yield
         return
-    server = _listening(home, address, node_started=time.time())
+    server = _listening(home, address, starting=True)
     with server.running():
         log.info("the dashboard is at %s", server.url)
         try:
@@ -66,9 +65,11 @@ def dashboard(
     ] = None,
 ) -> None:
     """Serve the dashboard of a node's home, whether or not it is running."""
+    from dgrpo.node.dashboard.site import awaits_first_status
+
     home = Home(user_path(home_folder))
-    # Only a node that is still starting may have no status.
-    if home.status_file.exists() or not (home.folder.is_dir() and home.is_running()):
+    if not awaits_first_status(home):
+        # For its error, if this is no node's home.
         read_status(home_folder)
     server = _listening(home, address)
     with server.running(), suppress(KeyboardInterrupt):
@@ -109,12 +110,12 @@ def _host_and_ports(address: str | None) -> tuple[str, Sequence[int]]:
     return match["ipv6"] or match["name"] or LOOPBACK, [int(match["port"])]
 
 
-def _listening(home: Home, address: str | None, node_started: float = 0.0) -> "Server":
+def _listening(home: Home, address: str | None, *, starting: bool = False) -> "Server":
     from dgrpo.node.dashboard.server import Server
     from dgrpo.node.dashboard.site import Site
 
     host, ports = _host_and_ports(address)
-    routes = Site(home, read_status, node_started).routes
+    routes = Site(home, read_status, starting=starting).routes
     for port in ports:
         try:
             server = Server(host, port, routes)

@@ -21,11 +21,11 @@ from dgrpo.node.store.home import Home
 
 
 class Site:
-    def __init__(self, home: Home, read_status: Callable[[Path], Status], node_started: float = 0.0) -> None:
-        """A status from before `node_started` is an earlier run's, which may have been killed in training."""
+    def __init__(self, home: Home, read_status: Callable[[Path], Status], *, starting: bool = False) -> None:
         self._home = home
         self._read_status = read_status
-        self._node_started = node_started
+        # A node that starts finds the status of its last run, which may have been killed in training.
+        self._last_run = home.status_file.stat().st_mtime if starting and home.status_file.exists() else None
         # One page at a time. The health check and the metrics need no ledger, and do not wait for it.
         self._drawing = Lock()
         self._swarm = ""
@@ -65,15 +65,14 @@ class Site:
 
     def _look(self) -> tuple[Health, Status | None]:
         starting = Health(ok=False, phase="starting", reason="loading; the node's log says what it waits for")
-        if not self._home.status_file.exists() and self._home.folder.is_dir() and self._home.is_running():
+        if awaits_first_status(self._home):
             return starting, None
         try:
-            # In this order, so that the time is never that of a later status than the one read.
             written = self._home.status_file.stat().st_mtime
             now = self._read_status(self._home.folder)
         except (InputError, OSError) as error:
             return Health(ok=False, phase="unknown", reason=str(error)), None
-        return starting if written < self._node_started else health_of(now, time.time() - written), now
+        return starting if written == self._last_run else health_of(now, time.time() - written), now
 
     def _follow(self, now: Status | None) -> None:
         if now is None:
@@ -86,3 +85,7 @@ class Site:
         finally:
             if (charted := (self._swarm, self._history.last_round, len(now.held_out))) != self._charted:
                 self._charts, self._charted = charts_of(self._history.rounds, now.held_out), charted
+
+
+def awaits_first_status(home: Home) -> bool:
+    return home.folder.is_dir() and not home.status_file.exists() and home.is_running()
