@@ -2,7 +2,6 @@
 
 import logging
 import re
-import signal
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -72,9 +71,9 @@ def dashboard(
         # For its error, if this is no node's home.
         read_status(home_folder)
     server = _listening(home, address)
-    with server.running(), suppress(KeyboardInterrupt):
+    with server, suppress(KeyboardInterrupt):
         print(f"The dashboard is at {server.url} until you press Ctrl-C.", flush=True)
-        signal.pause()
+        server.serve_forever()
 
 
 def report(
