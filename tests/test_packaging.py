@@ -5,12 +5,9 @@ import json
 import subprocess
 import sys
 import zipfile
-from pathlib import Path
 
 import pytest
-
-ROOT = Path(__file__).resolve().parents[1]
-CODE_FOLDERS = ("node", "proto", "attacks", "defenses")
+from containers import CODE_FOLDERS, ROOT
 
 
 def output_of(*command, **options):
@@ -38,6 +35,11 @@ def test_the_wheel_holds_every_file_of_the_code_folders_and_nothing_outside_dgrp
     tracked = output_of("git", "ls-files", *CODE_FOLDERS, cwd=clone).split()
     packed = {name for name in zipfile.ZipFile(wheel).namelist() if ".dist-info/" not in name}
     assert packed == {f"dgrpo/{name}" for name in tracked if name != "proto/generate"}
+
+
+def test_the_wheel_carries_the_licence(wheel):
+    (name,) = [name for name in zipfile.ZipFile(wheel).namelist() if name.endswith("/licenses/LICENSE")]
+    assert b"Apache License" in zipfile.ZipFile(wheel).read(name)
 
 
 @pytest.mark.long

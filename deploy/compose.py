@@ -1,0 +1,122 @@
+"""The entry point of docker-compose.yml's services: `compose.py ROLE SHARED_FOLDER [flags of start]`.
+
+`setup` writes the manifest into the shared folder. `found` starts its swarm and leaves an invite there,
+and `join` waits for that.
+"""
+
+import io
+import logging
+import os
+import sys
+import time
+from contextlib import redirect_stdout
+from pathlib import Path
+from threading import Thread
+from typing import Literal
+
+from pydantic import BaseModel
+
+from dgrpo.node.cli import app
+from dgrpo.node.cli.terminal import printable, show_logs
+from dgrpo.node.cli.watch import invite_text
+from dgrpo.node.daemon.status import Status
+from dgrpo.node.errors import Finished, InputError
+from dgrpo.node.lab.scenario import make_scenario
+from dgrpo.node.store.files import replacing
+from dgrpo.node.store.home import Home, read_stored
+from dgrpo.node.store.manifest_file import parse_names, write_manifest
+
+log = logging.getLogger("dgrpo.compose")
+
+NODES = 4
+POLL_EVERY = 0.5
+MANIFEST, CHOICES, INVITE = "swarm.toml", "choices.json", "invite"
+
+
+class Choices(BaseModel):
+    """What the variables said when the swarm was founded."""
+
+    version: Literal[1] = 1
+    attack: str | None
+    defenses: list[str]
+
+    def __str__(self) -> str:
+        return f"DGRPO_ATTACK={self.attack or 'none'} DGRPO_DEFENSE={','.join(self.defenses) or 'none'}"
+
+
+def setup(shared: Path) -> None:
+    named = os.environ.get("DGRPO_DEFENSE", "").strip().lower()
+    settings = {"defenses": parse_names(named)} if named else {}
+    attack = _attack()
+    manifest = make_scenario(None, None, settings, nodes=NODES, attack=attack).manifest
+    wanted, kept = Choices(attack=attack, defenses=manifest.defenses), read_stored(shared / CHOICES, Choices)
+    if kept not in (None, wanted):
+        raise InputError(
+            f"the volumes hold a swarm that was founded with {kept}, not {wanted}. Resume it with its own "
+            "values, start another with `docker compose -p NAME up`, or delete it with "
+            "`docker compose down --volumes`"
+        )
+    # A later release may have other defaults, so the manifest is written only once.
+    if kept is None:
+        write_manifest(shared / MANIFEST, manifest)
+        with replacing(shared / CHOICES) as draft:
+            draft.write_text(wanted.model_dump_json(), encoding="utf-8")
+    log.info("%s a swarm with %s", "resuming" if kept else "founding", wanted)
+
+
+def found(shared: Path, *flags: str) -> None:
+    Thread(target=_leave_invite, args=(shared,), daemon=True).start()
+    # A founder prints an invite there, and Docker would log its secret.
+    with redirect_stdout(io.StringIO()):
+        _start(f"--swarm={shared / MANIFEST}", *flags)
+
+
+def join(shared: Path, *flags: str) -> None:
+    if not (shared / INVITE).exists():
+        log.info("waiting for the founder's invite")
+    while not (shared / INVITE).exists():
+        time.sleep(POLL_EVERY)
+    invite = (shared / INVITE).read_text(encoding="utf-8")
+    _start(f"--join={invite}", *flags, *([f"--attack={attack}"] if (attack := _attack()) else []))
+
+
+def _attack() -> str | None:
+    name = os.environ.get("DGRPO_ATTACK", "").strip().lower()
+    return None if name in ("", "none") else name
+
+
+def _leave_invite(shared: Path) -> None:
+    """A new one at each start, so that a member whose volume was deleted can join again."""
+    home = Home(Path(os.environ["DGRPO_HOME"]))
+    while (now := read_stored(home.status_file, Status)) is None:
+        time.sleep(POLL_EVERY)
+    with replacing(shared / INVITE) as draft:
+        draft.write_text(invite_text(home.folder, now, uses=NODES - 1), encoding="utf-8")
+
+
+def _start(*flags: str) -> None:
+    """In this process, so that it gets Docker's signals, and the invite is in no process list."""
+    sys.argv = ["dgrpo-node", "start", *flags]
+    try:
+        app.main()
+    except SystemExit as ended:
+        # Docker starts a container again after any status but 0.
+        if ended.code != Finished.exit_status:
+            raise
+
+
+def main() -> None:
+    role, shared, *flags = sys.argv[1:]
+    show_logs()
+    try:
+        if role == "setup":
+            setup(Path(shared))
+        else:
+            {"found": found, "join": join}[role](Path(shared), *flags)
+    except InputError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        sys.exit(error.exit_status)
+
+
+if __name__ == "__main__":
+    main()
