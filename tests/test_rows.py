@@ -14,7 +14,8 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.dataset import load_dataset
 from dgrpo.node.tasks.gsm8k import Gsm8k
-from dgrpo.node.tasks.rows import MAX_LINE_BYTES, read_records, read_rows, rows_digest
+from dgrpo.node.tasks.records import MAX_LINE_BYTES
+from dgrpo.node.tasks.rows import read_records, read_rows, rows_digest
 from dgrpo.node.tasks.task import Row
 
 ROWS = [Row("Café\u2028or\u2029tea\x85for 2?", "1 + 1 = 2\r\n#### 2"), Row("How many?", "18")]
@@ -72,6 +73,7 @@ BAD_LINES = {
     "not UTF-8": '{"question": "é", "answer": "1"}'.encode("cp1252"),
     "bad JSON at column 14": b'{"question": "cut off',
     "Extra data": GOOD_LINE.strip() * 2,
+    "a JSON array, not JSONL": b"[" + GOOD_LINE.strip() + b"]",
     "not a JSON object": b'["q", "1"]',
     "no 'answer' field; the row has ['question', 'result']": b'{"question": "q", "result": "1"}',
     "'answer' must be text or a number, not null": b'{"question": "q", "answer": null}',

@@ -26,7 +26,7 @@ from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.invites import decode_invite
 from dgrpo.node.swarm.manifest import require_valid
-from dgrpo.node.swarm.task_settings import AUTO, CUSTOM
+from dgrpo.node.swarm.task_settings import AUTO, CUSTOM, TaskSettings
 from dgrpo.node.tasks.hub import hub_name
 
 log = logging.getLogger(__name__)
@@ -156,9 +156,8 @@ def _following(
     if model or ("model.name" in stated and local_folder(stated["model.name"])):
         # A copy is judged by its digests, whatever it is called.
         expected.pop("model.name", None)
-    # Founding settles these two from the data and the model, so only a flag can contradict them.
-    for key, implied in {"task.name": CUSTOM, "task.instruction": AUTO}.items():
-        if expected.get(key) == implied and key not in settings:
+    if genesis:
+        for key in _settled_at_founding(expected, genesis.manifest.task) - settings.keys():
             del expected[key]
 
     local = plan.home.remembered().with_flags(plan.local) if genesis else plan.local
@@ -177,6 +176,15 @@ def _following(
     if genesis:
         plan.require_fit(genesis.manifest)
     return plan
+
+
+def _settled_at_founding(stated: dict[str, Any], task: TaskSettings) -> set[str]:
+    """Defaults that gave way to the founder's data or model, so that the same file or preset still fits."""
+    settled = {
+        "task.name": {stated.get("task.name"), task.name} == {TaskSettings().name, CUSTOM},
+        "task.instruction": (stated.get("task.instruction"), task.instruction) == (AUTO, ""),
+    }
+    return set(filter(settled.get, settled))
 
 
 def _run(plan: Plan) -> None:

@@ -14,7 +14,7 @@ from dgrpo.node.policy.source import EMBEDDED, local_folder
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.task_settings import AUTO, CUSTOM
 from dgrpo.node.tasks.hub import HUB_LABEL, HUB_NAME, hub_name
-from dgrpo.node.tasks.rows import FILE_SUFFIXES
+from dgrpo.node.tasks.rows import FILE_SUFFIXES, PLAIN
 
 # In a published manifest these stand where the founder had paths. What follows them is only a hint.
 FILE_LABEL = "file:"
@@ -84,6 +84,8 @@ def published(manifest: Manifest, local: Local) -> tuple[Manifest, Local]:
     """Move the paths out of the user's own manifest, leaving the one that peers get."""
     labels = {}
     task = manifest.task
+    if not task.data and task.prompt != PLAIN.prompt:
+        raise InputError("task.prompt is filled in from the columns of task.data, and that is not set")
     for key, name in {"task.data": task.data, "task.eval_data": task.eval_data}.items():
         if name:
             labels[key] = data_source(name, key)

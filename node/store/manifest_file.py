@@ -110,7 +110,7 @@ def read_settings(path: Path) -> dict[str, Any]:
             raise InputError(f"{path} sets {key.lower()!r} twice, in different letter case")
         settings[key.lower()] = value
     if (version := settings.pop("version", VERSION)) != VERSION:
-        raise InputError(f"{path} has version {version!r}, and this dgrpo reads {VERSION}")
+        raise InputError(f"{path} has version {version!r}, and this dgrpo reads version = {VERSION}")
     try:
         require_valid(settings)
     except InputError as error:

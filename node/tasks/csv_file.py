@@ -37,8 +37,9 @@ def read_csv(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iter
     text = _text_of(path)
     if (header := _find_header(path, text, columns)) is None:
         return
-    names = [name.strip() for name in header.names]
-    while not names[-1]:
+    names = [name.strip().strip('"') for name in header.names]
+    # Spreadsheets save empty columns on the right.
+    while names and not names[-1]:
         names.pop()
     try:
         places = places_of(columns, names)
@@ -46,9 +47,10 @@ def read_csv(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iter
         raise bad_record(path, header.line, error) from None
     # Spaces around the names are layout, and then so are those around the values.
     padded = names != header.names[: len(names)]
+    folded_header = list(map(folded, header.names))
     for line, cells in _rows(path, text, header.delimiter, padded=padded):
         # Files that were joined repeat the header.
-        if line <= header.line or all(folded(a) == folded(b) for a, b in zip([*cells, ""], names)):  # noqa: B905
+        if line <= header.line or list(map(folded, cells)) == folded_header:
             continue
         try:
             _require_width(cells, len(names), header.delimiter)
@@ -57,7 +59,7 @@ def read_csv(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iter
                 record[settings.answer_column] = _with_point(answer, settings.decimal_mark, header.delimiter)
         except ValueError as error:
             raise bad_record(path, line, error) from None
-        yield line, {**record}
+        yield line, record
 
 
 def _text_of(path: Path) -> io.StringIO:

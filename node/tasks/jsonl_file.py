@@ -33,6 +33,8 @@ def _decoded(line: bytes) -> str:
 
 
 def _object(text: str, hint: str) -> dict[str, object]:
+    if text == "[" or text.startswith("[{"):
+        raise ValueError("a JSON array, not JSONL; write each of its objects on a line of its own")
     try:
         # Numbers keep their spelling, so none is rounded and `"answer": 18` is the row `"answer": "18"`.
         row = json.loads(text, parse_int=str, parse_float=str)

@@ -81,8 +81,9 @@ class Choice:
         label, text = self._parts(stated)
         if label != _bare(row.result):
             return 0.0
-        lines = [line.strip() for line in row.question.splitlines()]
-        return float(not text or (label, text) in map(self._parts, lines))
+        listed = {parts for parts in map(self._parts, row.question.splitlines()) if parts[0]}
+        # A lone line holds every choice, and to repeat it is to hedge.
+        return float(not text or (len(listed) > 1 and (label, text) in listed))
 
     def _parts(self, stated: str) -> tuple[str | None, str]:
         if len(stated) > MAX_STATED_CHARS:

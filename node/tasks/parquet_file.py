@@ -2,6 +2,7 @@
 
 import glob
 from collections.abc import Iterator, Sequence
+from itertools import accumulate
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -17,13 +18,15 @@ from dgrpo.node.tasks.records import Record, places_of, require_within_limits
 def read_parquet(path: Path, columns: Sequence[str]) -> Iterator[Record]:
     try:
         with parquet.ParquetFile(path) as file:
-            header, about = file.schema_arrow.names, file.metadata
-        unpacked = sum(about.row_group(group).total_byte_size for group in range(about.num_row_groups))
-        require_within_limits(path, size=unpacked, rows=about.num_rows)
-        names = {column: header[at] for column, at in places_of(columns, header).items()}
-        if not about.num_rows:
+            header = file.schema_arrow.names
+            names = {column: header[at] for column, at in places_of(columns, header).items()}
+            wanted, rows = sorted(set(names.values())), file.metadata.num_rows
+            # A small file may unpack to any size.
+            for size in accumulate(batch.nbytes for batch in file.iter_batches(256, columns=wanted)):
+                require_within_limits(path, size=size, rows=rows)
+        if not rows:
             return
-        table = _load(path, sorted(set(names.values())))
+        table = _load(path, wanted)
         values = [_values(table, name) for name in names.values()]
     except (pyarrow.ArrowException, DatasetsError) as error:
         raise InputError(f"cannot read {path} as Parquet: {first_line(error.__cause__ or error)}") from None

@@ -1,6 +1,6 @@
 """What the readers of data files share: the limits, and how a column is found by its name."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from dgrpo.node.errors import InputError
@@ -13,7 +13,7 @@ MAX_LINE_BYTES = 16 * 2**20
 COLUMN_SETTINGS = "task.question_column, task.answer_column and task.prompt name the columns"
 
 # Its line in the file, or its row in a Parquet file, and the columns that were asked for.
-Record = tuple[int, dict[str, object]]
+Record = tuple[int, Mapping[str, object]]
 
 
 def bad_record(path: Path, number: int, cause: object) -> InputError:

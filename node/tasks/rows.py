@@ -2,17 +2,16 @@
 
 import hashlib
 import json
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks import csv_file, jsonl_file
-from dgrpo.node.tasks.records import MAX_LINE_BYTES, Record, bad_record, require_within_limits
+from dgrpo.node.tasks.records import Record, bad_record, require_within_limits
 from dgrpo.node.tasks.task import Row
 from dgrpo.node.tasks.template import Template
-
-__all__ = ["MAX_LINE_BYTES", "columns_of", "read_records", "read_rows", "rows_digest", "rows_of"]
 
 # A question column and an answer column.
 PLAIN = TaskSettings()
@@ -118,7 +117,7 @@ def _labelled(
 
 
 def _scalar(name: str, value: object) -> str:
-    if isinstance(value, int):
+    if isinstance(value, int | float) and math.isfinite(value):
         return json.dumps(value)
     if not isinstance(value, str):
         raise ValueError(f"{name!r} must be text or a number, not {json.dumps(value, default=str):.40}")

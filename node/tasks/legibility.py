@@ -1,0 +1,34 @@
+"""Whether a model's tokenizer can read a task's prompts. The embedded models know a few hundred words."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+from dgrpo.node.tasks.task import Row, Task
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+SAMPLED_ROWS = 64
+# A stray word in a few prompts does little harm.
+TOLERATED_SHARE = 0.1
+
+
+def illegibility(task: Task, rows: Sequence[Row], tokenizer: "PreTrainedTokenizerBase") -> str | None:
+    """What to tell the operator, if many prompts have words that reach the model as `unknown`."""
+    prompts = [
+        [word for turn in task.prompt(row) for word in turn["content"].split()]
+        for row in rows[:: len(rows) // SAMPLED_ROWS + 1]
+    ]
+    unknown = [
+        word
+        for word in dict.fromkeys(word for words in prompts for word in words)
+        if tokenizer.unk_token_id in tokenizer.encode(word, add_special_tokens=False)
+    ]
+    spoiled = sum(map(bool, map(set(unknown).intersection, prompts)))
+    if spoiled <= TOLERATED_SHARE * len(prompts):
+        return None
+    return (
+        f"this model cannot read {spoiled / len(prompts):.0%} of the prompts, so it will learn little: "
+        f"it has no token for {', '.join(f'{word!r:.30}' for word in unknown[:3])}; "
+        "choose a model that knows their language, such as with --preset smol or --set model.name=NAME"
+    )
