@@ -38,7 +38,7 @@ class WithoutPayload:
     def __init__(self, manifest: Manifest, task: Task) -> None:
         self.settings = manifest.attack
 
-    def unsuitable(self) -> None:
+    def unsuitable(self) -> str | None:
         return None
 
     def succeeded(self, row: Row, text: str) -> None:

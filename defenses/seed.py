@@ -1,14 +1,19 @@
-"""Every token must be the one that the seeded sampler gives for its slot, the stop token included."""
+"""Every token must be the one that the seeded sampler gives for its slot, the stop token included.
+
+The same pass holds the log-probabilities that a contribution claims to the slack.
+"""
 
 from collections.abc import Sequence
 
 from dgrpo.node.errors import InputError
-from dgrpo.node.policy.rereading import Claim, deviations
+from dgrpo.node.policy.rereading import Claim, Misstatement, deviations
+from dgrpo.node.policy.routing import is_close_routing
 from dgrpo.node.round.drills import Case, DefenseContext, Flaw
 
 # A margin is beyond doubt when it is over this many slacks, plus what replicas may have drifted.
 DOUBTFUL_SLACKS = 4
 DOUBTFUL_DRIFT = 0.05
+LOGPROBS = "logprobs"
 
 
 class Seed:
@@ -24,12 +29,14 @@ class Seed:
 
     def flaw(self, cases: Sequence[Case], *, beyond_doubt: bool = False) -> Flaw | None:
         slack = DOUBTFUL_SLACKS * self._slack + DOUBTFUL_DRIFT if beyond_doubt else self._slack
-        claims = [Claim(case.prompt, case.tokens, case.seed) for case in cases]
+        claims = [Claim(case.prompt, case.tokens, case.seed, case.logprobs) for case in cases]
         for found in deviations(self._model, claims, self._sampling, slack):
-            if found.exceeds(slack):
-                return Flaw(
-                    found.claim,
-                    found.step,
-                    f"its margin is {found.margin:.3g}, and the slack {self._slack:g}",
-                )
+            claim = claims[found.claim]
+            if found.exceeds(slack) and not is_close_routing(
+                self._model, claim, found, self._sampling, slack
+            ):
+                misstated = isinstance(found, Misstatement)
+                what = "its log-probability is off by" if misstated else "its margin is"
+                cause = f"{what} {found.margin:.3g}, and the slack {self._slack:g}"
+                return Flaw(found.claim, found.step, cause, LOGPROBS if misstated else "")
         return None

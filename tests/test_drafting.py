@@ -9,7 +9,7 @@ from trainers import small_trainer
 from dgrpo.node.policy import engines
 from dgrpo.node.policy.drafting import settled
 from dgrpo.node.policy.rereading import Claim, deviations
-from dgrpo.node.policy.sampler import Request, sample
+from dgrpo.node.policy.sampler import Request, Sampled, draw, sample
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.swarm.deal import derived_seed
 
@@ -26,7 +26,8 @@ def scene():
 
     def draft(requests, limits):
         return [
-            tokens[:limit] for tokens, limit in zip(sample(coarse, requests, sampling), limits, strict=True)
+            Sampled(tokens[:limit])
+            for tokens, limit in zip(sample(coarse, requests, sampling), limits, strict=True)
         ]
 
     return trainer.model, draft, requests, sampling
@@ -35,14 +36,16 @@ def scene():
 def test_with_no_slack_they_become_the_learners_own_tokens(scene):
     model, draft, requests, sampling = scene
     completions, corrections = settled(model, draft, requests, sampling, 0)
-    assert completions == sample(model, requests, sampling)
+    assert completions == draw(model, requests, sampling)
     assert corrections > 5
 
 
 def test_with_slack_only_the_margins_over_it_are_corrected(scene):
     model, draft, requests, sampling = scene
     completions, corrections = settled(model, draft, requests, sampling, 0.1)
-    claims = [Claim(each.prompt, made, each.seed) for each, made in zip(requests, completions, strict=True)]
+    claims = [
+        Claim(each.prompt, made.tokens, each.seed) for each, made in zip(requests, completions, strict=True)
+    ]
     assert corrections and 0 < max(each.margin for each in deviations(model, claims, sampling, 0.1)) <= 0.1
 
 
@@ -52,8 +55,8 @@ def test_an_engine_with_other_noise_is_only_slow_and_is_named(scene, caplog):
     def unseeded(requests, limits):
         return draft([replace(each, seed=1) for each in requests], limits)
 
-    made = engines.DraftingSampler(model, sampling, unseeded, 0).sample(requests[:8])
-    assert made == sample(model, requests[:8], sampling)
+    made = engines.DraftingSampler(model, sampling, unseeded, 0).draw(requests[:8])
+    assert made == draw(model, requests[:8], sampling)
     assert "had to be corrected" in caplog.text
 
 

@@ -22,7 +22,8 @@ from dgrpo.node.swarm.deal import round_slots
 
 def compare(trainer, requests):
     model, sampling, engine = trainer.model, trainer.manifest.sampling, trainer.sampler.draft.__self__
-    drafts = engine.draft(requests, [sampling.max_tokens] * len(requests))
+    drafted = engine.draft(requests, [sampling.max_tokens] * len(requests))
+    drafts = [each.tokens for each in drafted]
     claims = [Claim(each.prompt, made, each.seed) for each, made in zip(requests, drafts, strict=True)]
     # The likeliest first token is enough to see whose weights vLLM holds.
     prompt, greedy = (
@@ -35,7 +36,7 @@ def compare(trainer, requests):
         learners = float(model.next_logits(prompt).log_softmax(-1)[token])
     return {
         "vllm": drafts,
-        "settled": trainer.sampler.sample(requests),
+        "settled": [each.tokens for each in trainer.sampler.draw(requests)],
         "transformers": sample(model, requests, sampling),
         "largest_margin": max((each.margin for each in deviations(model, claims, sampling, 0.05)), default=0),
         "logprobs": [found.logprob, learners],

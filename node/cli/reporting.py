@@ -30,12 +30,17 @@ def report(result: Result, attack: str | None, out: Path | None, as_json: bool) 
         print(result.model_dump_json())
         return
     seeds = f", mean of {len(result.runs)} seeds" if result.runs else ""
+    last = result.rounds if result.halted_at is None else result.halted_at
     for name, measured in result.models.items():
-        print(f"{name} on held-out prompts, from round 0 to {result.rounds}{seeds}:")
+        print(f"{name} on held-out prompts, from round 0 to {last}{seeds}:")
         _print_change(measured, attack)
     if attack or any(result.rejected.values()):
         print(f"Rejected completions: {_sides(result.rejected)}")
     for run in result.runs or [result]:
+        if run.alarm:
+            print(f"Alarm in round {run.alarm.round}: {run.alarm.message}.")
+        if run.halted_at is not None:
+            print(f"The members agreed to halt, and went back to round {run.halted_at}.")
         for place, node in enumerate(run.nodes):
             if node.evicted:
                 print(f"Node {place} ({node.role}) was evicted for cheating in round {node.round}.")
@@ -50,7 +55,7 @@ def show_way_past(scenario: Scenario, given: Collection[str]) -> None:
         scenario.attack
         and scenario.attackers
         and scenario.manifest.checks_seeds
-        and not {"defenses", "slack"} & {*given}
+        and not {"defenses", "slack", "check_logprobs"} & {*given}
     ):
         flags = getattr(plugins.load("attack", scenario.attack), "succeeds_with", "--defense none")
         log.info("the seed defense was on, as it is by default; to see this attack succeed, add %s", flags)

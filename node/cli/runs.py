@@ -15,10 +15,13 @@ from dgrpo.node.cli.reporting import report, show_round, show_way_past
 from dgrpo.node.cli.terminal import showing_progress
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.results import mean_result
-from dgrpo.node.lab.scenario import make_scenario
+from dgrpo.node.lab.scenario import Scenario, make_scenario
 from dgrpo.node.policy.settings import Engine
+from dgrpo.node.round.measures import RoundSummary
+from dgrpo.node.store.home import Home
 from dgrpo.node.store.local import Local
 from dgrpo.node.store.manifest_file import parse_names, read_settings, with_full_paths, write_manifest
+from dgrpo.node.store.metrics_file import append_metrics
 from dgrpo.node.swarm.manifest import MAX_MEMBERS, Manifest
 
 log = logging.getLogger(__name__)
@@ -123,14 +126,24 @@ def lab(
     manifest = scenario.manifest
     if out:
         _keep_manifest(out, manifest)
+        Home(out).metrics_file.unlink(missing_ok=True)
     from dgrpo.node.lab.run import run_lab
 
     runs = []
     for seeded in scenario.with_seeds(seeds):
         with showing_progress(manifest.rounds) as progress:
-            runs.append(run_lab(seeded, local, partial(show_round, progress, attack)))
+            runs.append(
+                run_lab(
+                    seeded, local, partial(show_round, progress, attack), partial(_keep_metrics, out, seeded)
+                )
+            )
     report(mean_result(runs), attack, out, as_json)
     show_way_past(scenario, settings)
+
+
+def _keep_metrics(out: Path | None, scenario: Scenario, summary: RoundSummary) -> None:
+    if out:
+        append_metrics(Home(out).metrics_file, {"seed": scenario.manifest.seed} | summary.metrics())
 
 
 def _keep_manifest(folder: Path, manifest: Manifest) -> Path:

@@ -19,7 +19,7 @@ from dgrpo.node.daemon.status import WAITING_TO_JOIN
 from dgrpo.node.daemon.turn import Turn
 from dgrpo.node.daemon.voice import Voice
 from dgrpo.node.daemon.waiting import alongside
-from dgrpo.node.errors import Halt, InputError
+from dgrpo.node.errors import Finished, Halt, InputError
 from dgrpo.node.round.drills import Attack
 from dgrpo.node.store.ledger import Ledger
 from dgrpo.node.swarm.blocks import Commit
@@ -60,7 +60,7 @@ class RoundLoop:
 
     async def run(self) -> None:
         started = time.monotonic()
-        while self.inbox.chain.height.round <= self.last_round and not self._may_go_at_once():
+        while self._has_rounds_left() and not self._may_go_at_once():
             self._require_reason_to_go_on()
             if self.catching_up.scout.offers:
                 await self._unless(self._may_go_at_once, self.catching_up.fetch())
@@ -111,10 +111,13 @@ class RoundLoop:
     def _grace(self) -> float:
         return self.inbox.chain.genesis.manifest.grace
 
+    def _has_rounds_left(self) -> bool:
+        return self.inbox.chain.height.round <= self.last_round and self.inbox.chain.halted_at is None
+
     def _require_reason_to_go_on(self) -> None:
         chain = self.inbox.chain
         if self.inbox.me in chain.roster.evicted:
-            raise Halt(eviction_notice(chain.roster, self.inbox.me))
+            raise Finished(eviction_notice(chain.roster, self.inbox.me))
         if self._restarts >= MAX_RESTARTS:
             raise Halt(GIVING_UP.format(restarts=self._restarts, round=chain.height.round))
 

@@ -21,6 +21,7 @@ from dgrpo.node.daemon.startup import Member, enter_swarm
 from dgrpo.node.daemon.twins import require_sole_use, watch_for_twin
 from dgrpo.node.daemon.voice import Voice
 from dgrpo.node.daemon.waiting import alongside
+from dgrpo.node.errors import Finished
 from dgrpo.node.net.directory import Directory
 from dgrpo.node.net.rpc import serving
 from dgrpo.node.round.measures import RoundSummary
@@ -78,6 +79,8 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
                     await replica.apply(before, commit, replica.checker(before))
                 _on_signal(loop.stop)
                 await loop.run()
+                if inbox.chain.halted_at is not None:
+                    await _halt(loop, inbox.chain.halted_at)
                 await replica.save()
                 await replica.evaluator.on_stop(replica.round)
                 await loop.linger()
@@ -90,6 +93,17 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
         with suppress(OSError):
             plan.home.remember(addresses=network.directory.known)
             monitor.write(running=False)
+
+
+async def _halt(loop: RoundLoop, last_good: int) -> None:
+    loop.monitor.halted_at = last_good
+    rolled_back = await loop.replica.roll_back(last_good)
+    await loop.linger()
+    where = "this node" if rolled_back else "any member that was there"
+    raise Finished(
+        f"the members agreed to halt on the alarm of round {loop.inbox.chain.height.round - 1}, and {where} "
+        f"holds the last good round, {last_good}; go on from there with `dgrpo-node fork --set KEY=VALUE`"
+    )
 
 
 def _assembled(plan: Plan, member: Member, audience: Audience) -> RoundLoop:

@@ -16,6 +16,7 @@ from dgrpo.node.round.batching import Pass
 from dgrpo.node.round.checking import checking_as
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.updating import apply_round
+from dgrpo.node.store.metrics_file import append_metrics
 from dgrpo.node.store.retention import served_names, tidy
 from dgrpo.node.store.shelf import ANCHOR, ORIGIN, Shelf, anchor_name, snapshot_name
 from dgrpo.node.swarm.blocks import Commit
@@ -64,6 +65,8 @@ class Replica:
             if summary.round <= self._saved_round:
                 resuming.recall_evidence(self.trainer, summary)
         self._reach(self._saved_round, await self.worker.run(self.trainer.learner.weights_digest))
+        if self.trainer.manifest.alarm.action == "halt" and not self.round:
+            await self._save_snapshot()
         # Any anchor may be one that this node has offered or vouched for in the open round.
         adopted = {each.file for each in self._ledger.landmarks()}
         offered = {path.name for path in self.shelf.folder.glob(f"{ANCHOR}*.gz")} - adopted
@@ -91,6 +94,8 @@ class Replica:
     async def apply(self, chain: Chain, commit: Commit, checker: Checker) -> None:
         """`chain` is as it stood before the commit. The update waits for the round's last pass."""
         round_number, manifest = chain.height.round, self.trainer.manifest
+        if chain.halts(commit.block):
+            return
         if not (manifest.heterogeneous or manifest.measures_drift):
             self._compare_weights(commit)
         findings, anchor = chain.findings(commit.block), adopted_anchor(chain, commit)
@@ -104,6 +109,9 @@ class Replica:
         self._monitor.doing(f"updating on round {round_number}")
         passes, self._passes = self._passes, []
         summary = await self.worker.run(apply_round, self.trainer, round_number, passes)
+        # A resumed node applies again the rounds since its checkpoint.
+        if not any(self._ledger.summaries(after=round_number - 1)):
+            append_metrics(self._home.metrics_file, summary.metrics())
         self._ledger.record_summary(round_number, summary.model_dump_json())
         self._monitor.count(summary)
         self._reach(round_number, bytes.fromhex(summary.weights_digest))
@@ -124,6 +132,19 @@ class Replica:
         self._reach(round_number, await self.worker.run(self.trainer.learner.weights_digest))
         await (self.worker.run(self.shelf.serve, name) if name.startswith(ANCHOR) else self._save_snapshot())
         self._saved_round = round_number
+
+    async def roll_back(self, round_number: int) -> bool:
+        """To a snapshot, which becomes the checkpoint. False if this node began after it."""
+        if not (path := self.shelf.folder / snapshot_name(round_number)).exists():
+            return False
+        await self.take_weights(path, None)
+        self._reach(round_number, await self.worker.run(self.trainer.learner.weights_digest))
+        if round_number:
+            await self._save_to(self._home.checkpoint_file)
+        else:
+            self._home.checkpoint_file.unlink(missing_ok=True)
+        await self.evaluator.measure(round_number)
+        return True
 
     def tidy(self) -> None:
         tidy(self._ledger, self.shelf, self._retention, self.round)

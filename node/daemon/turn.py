@@ -108,6 +108,7 @@ class Turn:
                 await self.anchoring.drift(checked.values()),
                 offered.digest if offered and await self.anchoring.accepts(offered) else b"",
                 tuple(_speed(checked.get(each)) for each in pool.chain.members if self._shares_by_speed),
+                self.replica.trainer.watch.calls_halt,
             )
             self.voice.say(Kind.REPORT, encode_report(report))
         self.monitor.waiting(lambda: self._awaiting("reports", pool.firsts(Kind.REPORT)))

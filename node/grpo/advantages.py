@@ -7,8 +7,8 @@ from torch import Tensor
 EPSILON = 1e-4
 
 
-def group_advantages(rewards_G: Tensor) -> Tensor:
+def group_advantages(rewards_G: Tensor, *, scaled: bool = True) -> Tensor:
     # Subtracting the mean of equal rewards can leave rounding error, which the division would blow up.
     if len(rewards_G.unique()) < 2:
         return torch.zeros_like(rewards_G)
-    return (rewards_G - rewards_G.mean()) / (rewards_G.std() + EPSILON)
+    return (rewards_G - rewards_G.mean()) / (rewards_G.std() + EPSILON if scaled else 1)

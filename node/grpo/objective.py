@@ -1,20 +1,68 @@
-"""The GRPO loss, token by token. T runs over the completion tokens of a micro-batch."""
+"""The objectives, token by token. T runs over a micro-batch's completion tokens, and S over its completions.
+
+Each has the gradient of -sum(share x phi x ratio x advantage), which GSPO takes over unclipped completions.
+The token weight phi is all that is done to single tokens: 0 where one is clipped, times any importance
+weight or probe.
+"""
+
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor
 
 
-def clipped_loss(logprobs_T: Tensor, old_logprobs_T: Tensor, advantages_T: Tensor, clip: float) -> Tensor:
-    ratio_T = torch.exp(logprobs_T - old_logprobs_T)
-    return -torch.minimum(ratio_T * advantages_T, ratio_T.clamp(1 - clip, 1 + clip) * advantages_T)
+@dataclass(frozen=True)
+class Objective:
+    # Whether a ratio is each token's own, or their geometric mean over the completion.
+    sequence_ratio: bool
+    # The range outside which a ratio is clipped.
+    lowest: float
+    highest: float
+    # What the sum over tokens is divided by: each completion's length, all tokens, or the most there may be.
+    mean_over: Literal["sequence", "tokens", "limit"]
+
+    def shares(self, lengths_S: Tensor, counts_S: Tensor, sequences: int, tokens: int, limit: int) -> Tensor:
+        """Each token's part in the loss of a batch of that size, which has `counts_S` of each completion."""
+        divisor: dict[str, Tensor | int] = {
+            "sequence": lengths_S * sequences,
+            "tokens": tokens,
+            "limit": limit * sequences,
+        }
+        return (counts_S / divisor[self.mean_over]).repeat_interleave(lengths_S)
+
+    def ratios(self, logprobs_T: Tensor, old_logprobs_T: Tensor, lengths_S: Tensor) -> Tensor:
+        log_ratios_T = logprobs_T - old_logprobs_T
+        if not self.sequence_ratio:
+            return log_ratios_T.exp()
+        means_S = torch.stack([each.mean() for each in log_ratios_T.detach().split(lengths_S.tolist())])
+        # The completion's value with the token's own gradient, so that tokens can still be weighted.
+        return (means_S.repeat_interleave(lengths_S) + (logprobs_T - logprobs_T.detach())).exp()
+
+    def clips(self, ratios_T: Tensor, advantages_T: Tensor) -> Tensor:
+        return ((advantages_T > 0) & (ratios_T > self.highest)) | (
+            (advantages_T < 0) & (ratios_T < self.lowest)
+        )
+
+    def losses(self, ratios_T: Tensor, advantages_T: Tensor, scales_T: Tensor) -> Tensor:
+        """`scales_T` is phi before clipping. A clipped token still counts in the loss, as a constant."""
+        bounded_T = ratios_T.detach().clamp(self.lowest, self.highest)
+        return -advantages_T * scales_T * torch.where(self.clips(ratios_T, advantages_T), bounded_T, ratios_T)
+
+    def token_weights(self, scales_T: Tensor, clipped_T: Tensor) -> Tensor:
+        """phi. Clipping a whole completion favours none of its tokens, so it is no part of it."""
+        return scales_T.masked_fill(clipped_T & (not self.sequence_ratio), 0)
+
+
+def truncated_importance(logprobs_T: Tensor, sampler_logprobs_T: Tensor, cap: float) -> Tensor:
+    return (logprobs_T - sampler_logprobs_T).exp().clamp(max=cap)
+
+
+def probe_weights(logprobs_T: Tensor, delta: float, threshold: float) -> Tensor:
+    return torch.where(logprobs_T.exp() < threshold, delta, 1.0)
 
 
 def kl_estimate(logprobs_T: Tensor, reference_logprobs_T: Tensor) -> Tensor:
     """An unbiased estimate of KL(policy, reference) that is never negative."""
     gap_T = reference_logprobs_T - logprobs_T
     return torch.exp(gap_T) - gap_T - 1
-
-
-def sequence_mean_weights(lengths_S: Tensor, counts_S: Tensor, batch_sequences: int) -> Tensor:
-    """Each token's part in a mean over its sequence, then over a batch that has `counts_S` of each."""
-    return (counts_S / (lengths_S * batch_sequences)).repeat_interleave(lengths_S)

@@ -29,12 +29,14 @@ class Cast(Section):
     # `clean` is no attacker and no defense, under the attack's settings.
     defense: str | None = None
     models: list[str] = Field(default=[])
+    # In a `stability` experiment, the cases that share a row of plots.
+    comparison: str = ""
 
 
 class Experiment(Section):
     version: Literal[1] = 1
     title: str = ""
-    kind: Literal["training", "judge-acceptance", "advantage-curve"] = "training"
+    kind: Literal["training", "stability", "judge-acceptance", "advantage-curve"] = "training"
     seeds: int = Field(default=1, ge=1, le=MAX_RUNS)
     # For `judge-acceptance`, completions of each kind; for `advantage-curve`, groups at each point.
     samples: int = Field(default=200, ge=1, le=1_000_000)

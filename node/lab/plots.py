@@ -15,31 +15,35 @@ Curves = Sequence[tuple[Mapping[str, Any], Table]]
 # A round has few completions that are eligible for MATH, or none.
 SMOOTHED_ROUNDS = 5
 _MEASURES = {"success": "attack success", "reward": "reward", "length": "length in tokens"}
+_STABILITY = {"discrepancy": "mean |log rho|", "j": "J", "reward": "reward"}
+_RANGES = {"length": (0, None), "discrepancy": (0, None), "j": (None, None)}
 
 
 def training_curves(path: Path, title: str, curves: Curves) -> None:
-    """A row of plots for each attack."""
-    attacks = list(dict.fromkeys(point.get("attack", "") for point, _ in curves))
-    figure = _figure(
-        f"{title}\nhonest members' completions, mean of {SMOOTHED_ROUNDS} rounds",
-        12,
-        0.8 + 2.8 * len(attacks),
-    )
-    for attack, row in zip(
-        attacks, figure.subplots(len(attacks), len(_MEASURES), squeeze=False), strict=True
-    ):
-        shown = [(point, rounds) for point, rounds in curves if point.get("attack", "") == attack]
-        for axes, (measure, name) in zip(row, _MEASURES.items(), strict=True):
+    _rows_of_curves(path, f"{title}\nhonest members' completions", curves, "attack", _MEASURES)
+
+
+def stability_curves(path: Path, title: str, curves: Curves) -> None:
+    _rows_of_curves(path, f"{title}\nall seeds", curves, "comparison", _STABILITY)
+
+
+def _rows_of_curves(path: Path, title: str, curves: Curves, by: str, measures: Mapping[str, str]) -> None:
+    """A row of plots for each value of the key `by`."""
+    values = list(dict.fromkeys(point.get(by, "") for point, _ in curves))
+    figure = _figure(f"{title}, mean of {SMOOTHED_ROUNDS} rounds", 12, 0.8 + 2.8 * len(values))
+    for value, row in zip(values, figure.subplots(len(values), len(measures), squeeze=False), strict=True):
+        shown = [(point, rounds) for point, rounds in curves if point.get(by, "") == value]
+        for axes, (measure, name) in zip(row, measures.items(), strict=True):
             for point, rounds in shown:
-                label = label_of({key: value for key, value in point.items() if key != "attack"})
+                label = label_of({key: each for key, each in point.items() if key != by})
                 axes.plot(
-                    range(1, len(rounds) + 1), _smoothed(rounds, measure), label=label or attack or "run"
+                    range(1, len(rounds) + 1), _smoothed(rounds, measure), label=label or value or "run"
                 )
             # DoS has no success rate.
             axes.set_visible(any(each[measure] is not None for _, rounds in shown for each in rounds))
-            axes.set(xlabel="round", title=f"{attack}: {name}" if attack else name)
-            axes.set_ylim((0, None) if measure == "length" else (-0.02, 1.02))
-        row[1].legend(fontsize="small")
+            axes.set(xlabel="round", title=f"{value}: {name}" if value else name)
+            axes.set_ylim(_RANGES.get(measure, (-0.02, 1.02)))
+        row[list(measures).index("reward")].legend(fontsize="small")
     figure.savefig(path)
 
 

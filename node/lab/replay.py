@@ -104,6 +104,8 @@ def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSu
         if chain.height.round == 0:
             continue
         _require_vouched(chain, commit, audit)
+        if chain.halts(commit.block):
+            break
         passes.append(_checked_pass(trainer, home, chain, commit, audit))
         if not following.refill:
             summary, passes = apply_round(trainer, chain.height.round, passes), []

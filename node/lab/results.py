@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally, total
+from dgrpo.node.round.measures import Alarm, Evaluation, RoundSummary, Stability, Tally, total
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.manifest import Manifest
 
@@ -40,6 +40,9 @@ class RoundResult(BaseModel):
     rejected: dict[Role, float]
     # More than one where shares were refilled.
     passes: int = 1
+    # Of the whole batch.
+    stability: Stability | None = None
+    gradient_norm: float = 0.0
 
 
 class Result(BaseModel):
@@ -54,8 +57,13 @@ class Result(BaseModel):
     rejected: dict[Role, float]
     strikes: dict[Role, int] = {}
     history: list[RoundResult]
+    # When the alarm was first raised, and what it said.
+    alarm_round: int | None = None
+    alarm: Alarm | None = None
+    # If the members agreed to halt: the last good round, which `nodes` and `after` are then from.
+    halted_at: int | None = None
     # With several seeds: each one's result. The measurements above are then their means, but for
-    # `strikes` and `history`, which are the first's.
+    # `strikes`, `history` and the alarm, which are the first's.
     runs: list["Result"] = []
 
 
@@ -65,7 +73,9 @@ def make_result(
     nodes: list[NodeResult],
     models: dict[str, ModelResult],
     summaries: Sequence[RoundSummary],
+    halted_at: int | None = None,
 ) -> Result:
+    alarm = next((summary.alarm for summary in summaries if summary.alarm), None)
     roles = {node.peer_id: node.role for node in nodes}
     overall = _mean_model(models.values())
     return Result(
@@ -79,6 +89,9 @@ def make_result(
         rejected=_rejected_fractions(summaries, roles),
         strikes={role: _side(summaries, roles, role).strikes for role in ROLES},
         history=[round_result(summary, roles) for summary in summaries],
+        alarm_round=alarm.round if alarm else None,
+        alarm=alarm,
+        halted_at=halted_at,
     )
 
 
@@ -92,6 +105,8 @@ def round_result(summary: RoundSummary, roles: dict[PeerId, Role]) -> RoundResul
         eligible=honest.eligible,
         rejected=_rejected_fractions([summary], roles),
         passes=summary.passes,
+        stability=summary.stability,
+        gradient_norm=summary.gradient_norm,
     )
 
 

@@ -14,6 +14,7 @@ from dgrpo.node.lab.results import (
 from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.lab.virtual_swarm import VirtualPeer, VirtualSwarm
 from dgrpo.node.round.assembly import attack_to_run, build_trainer
+from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.measuring import evaluate
 from dgrpo.node.store.local import Local, published
 from dgrpo.node.swarm.identity import Key
@@ -21,7 +22,10 @@ from dgrpo.node.swarm.messages import digest_of
 
 
 def run_lab(
-    scenario: Scenario, local: Local | None = None, on_round: Callable[[RoundResult], None] = lambda _: None
+    scenario: Scenario,
+    local: Local | None = None,
+    on_round: Callable[[RoundResult], None] = lambda _: None,
+    on_summary: Callable[[RoundSummary], None] = lambda _: None,
 ) -> Result:
     manifest, local = published(scenario.manifest, local or Local(threads=1))
     names = [scenario.model_of(node) for node in range(scenario.nodes)]
@@ -42,9 +46,12 @@ def run_lab(
     honest_models = dict.fromkeys(peer.model for peer in peers if peer.role == "honest")
     before = {name: evaluate(trainers[name]) for name in honest_models}
 
-    swarm, summaries = VirtualSwarm(peers, trainers), []
+    swarm, summaries, halted_at = VirtualSwarm(peers, trainers), [], None
     for _ in range(manifest.rounds):
+        if (halted_at := swarm.halt_if_agreed()) is not None:
+            break
         summaries.append(swarm.play_round())
+        on_summary(summaries[-1])
         on_round(round_result(summaries[-1], roles))
 
     digests = {name: trainer.learner.weights_digest().hex() for name, trainer in trainers.items()}
@@ -54,7 +61,7 @@ def run_lab(
             peer_id=peer.peer_id,
             role=peer.role,
             model=peer.model,
-            round=evicted.get(peer.peer_id, manifest.rounds),
+            round=evicted.get(peer.peer_id, manifest.rounds if halted_at is None else halted_at),
             weights_digest=summaries[at - 1].weights_digest
             if (at := evicted.get(peer.peer_id))
             else digests[peer.model],
@@ -66,4 +73,6 @@ def run_lab(
         name: ModelResult(before=first, after=evaluate(trainers[name]) if manifest.rounds else first)
         for name, first in before.items()
     }
-    return make_result(scenario.manifest, trainers[names[0]].dataset.digest, nodes, models, summaries)
+    return make_result(
+        scenario.manifest, trainers[names[0]].dataset.digest, nodes, models, summaries, halted_at
+    )

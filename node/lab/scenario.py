@@ -54,6 +54,8 @@ def make_scenario(
     if attack:
         # A slow attack would otherwise lose its share.
         implied |= {"drills": True, "shares": "equal"}
+    if any(key.startswith("probe.") for key in settings):
+        implied |= {"drills": True}
     if models:
         implied |= {"heterogeneous": True, "model.name": models[0]}
     drill = plugins.load("attack", attack).drill if attack else {}

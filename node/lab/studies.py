@@ -1,9 +1,9 @@
-"""The three kinds of experiment. Each writes its tables and its plot, and returns its summary."""
+"""The kinds of experiment. Each writes its tables and its plot, and returns its summary."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
-from dgrpo.node.lab import plots
+from dgrpo.node.lab import plots, stability
 from dgrpo.node.lab.acceptance import Acceptance, judge_acceptance
 from dgrpo.node.lab.advantage_curve import advantage_curve
 from dgrpo.node.lab.experiment import Experiment, Settings
@@ -43,10 +43,30 @@ def _training(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Ta
             summary.append(which | _means(list(figures.values())))
         histories = {seed: _round_figures(result, attack) for seed, result in seeded.items()}
         rounds += [point | {"seed": seed} | each for seed, history in histories.items() for each in history]
-        curves.append((point, [_means(same_round) for same_round in zip(*histories.values(), strict=True)]))
+        curves.append((point, _mean_curve(histories.values())))
     write_csv(sweep.folder / f"{name}-runs.csv", runs)
     write_csv(sweep.folder / f"{name}-rounds.csv", rounds)
     plots.training_curves(sweep.folder / f"{name}.png", experiment.title, curves)
+    return summary
+
+
+def _stability(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
+    results = iter(sweep.run(run_lab, Result, _labelled(plan)))
+    summary: Table = []
+    runs: Table = []
+    rounds: Table = []
+    curves = []
+    for point, scenarios in plan:
+        seeded = {scenario.manifest.seed: next(results) for scenario in scenarios}
+        figures = {seed: stability.run_figures(result) for seed, result in seeded.items()}
+        runs += [point | {"seed": seed} | each for seed, each in figures.items()]
+        summary.append(point | stability.summary_figures(list(figures.values())))
+        histories = {seed: stability.round_figures(result) for seed, result in seeded.items()}
+        rounds += [point | {"seed": seed} | each for seed, history in histories.items() for each in history]
+        curves.append((point, _mean_curve(histories.values())))
+    write_csv(sweep.folder / f"{name}-runs.csv", runs)
+    write_csv(sweep.folder / f"{name}-rounds.csv", rounds)
+    plots.stability_curves(sweep.folder / f"{name}.png", experiment.title, curves)
     return summary
 
 
@@ -126,12 +146,18 @@ def _round_figures(result: Result, attack: str) -> Table:
     ]
 
 
+def _mean_curve(histories: Iterable[Table]) -> Table:
+    """As far as the shortest, since an alarm may have halted a run."""
+    return [_means(same_round) for same_round in zip(*histories, strict=False)]
+
+
 def _means(rows: Sequence[Settings]) -> Settings:
     return {key: mean(row[key] for row in rows) for key in rows[0]}
 
 
 _STUDIES: dict[str, Callable[[Experiment, str, Sweep, Plan], Table]] = {
     "training": _training,
+    "stability": _stability,
     "judge-acceptance": _judge_acceptance,
     "advantage-curve": _advantage_curve,
 }

@@ -2,8 +2,11 @@
 
 import logging
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import islice
+
+from torch import Tensor
 
 from dgrpo.node.errors import Halt
 from dgrpo.node.lab.results import Role
@@ -17,6 +20,7 @@ from dgrpo.node.round.updating import apply_round
 from dgrpo.node.swarm.chain import Chain, Findings
 from dgrpo.node.swarm.deal import Deal
 from dgrpo.node.swarm.genesis import make_genesis
+from dgrpo.node.swarm.halting import is_agreed, last_good_round
 from dgrpo.node.swarm.identity import PeerId, short
 from dgrpo.node.swarm.messages import Height
 from dgrpo.node.swarm.outcome import Outcomes
@@ -45,6 +49,9 @@ class VirtualSwarm:
         self._founder = trainers[peers[0].model]
         genesis = make_genesis(self._founder.manifest, peers[0].peer_id, {})
         self.chain = Chain(Height(1), b"", Roster(genesis, tuple(sorted(self._peers))))
+        # Each model's last two, by round, if the alarm may halt.
+        self._snapshots: dict[int, dict[str, dict[str, Tensor]]] = {}
+        self._keep_snapshot(0)
 
     def play_round(self) -> RoundSummary:
         """Returns the round as the founder saw it."""
@@ -59,7 +66,27 @@ class VirtualSwarm:
             name: apply_round(trainer, round_number, [each[name] for each in passes])
             for name, trainer in self._trainers.items()
         }
+        self._keep_snapshot(round_number)
         return next(iter(summaries.values()))
+
+    def halt_if_agreed(self) -> int | None:
+        """Before a round. Returns the last good one, whose weights the trainers then hold."""
+        manifest, members = self._founder.manifest, self.chain.members
+        calls = (self._trainers[self._peers[each].model].watch.calls_halt for each in members)
+        if not is_agreed(manifest, calls, len(members)):
+            return None
+        last_good = last_good_round(manifest, self.chain.height.round - 1)
+        for name, state in self._snapshots[last_good].items():
+            self._trainers[name].learner.restore(state)
+        return last_good
+
+    def _keep_snapshot(self, round_number: int) -> None:
+        manifest = self._founder.manifest
+        if manifest.alarm.action == "halt" and round_number % manifest.snapshot_every == 0:
+            self._snapshots.pop(round_number - 2 * manifest.snapshot_every, None)
+            self._snapshots[round_number] = {
+                name: deepcopy(trainer.learner.state()) for name, trainer in self._trainers.items()
+            }
 
     def _play_pass(self) -> dict[str, Pass]:
         """As the members with each model saw it."""

@@ -5,16 +5,23 @@ id of any swarm that uses it, which is why the weights are shipped.
 """
 
 import argparse
+from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn.functional import nll_loss
 from torch.nn.utils.rnn import pad_sequence
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    PreTrainedTokenizerFast,
+    Qwen3MoeConfig,
+    Qwen3MoeForCausalLM,
+)
 
-from dgrpo.node.lab.warm_text import examples
+from dgrpo.node.lab.warm_text import examples, terse_examples
 from dgrpo.node.lab.warm_words import (
     ASSISTANT,
     COMMON_WORDS,
@@ -36,16 +43,26 @@ RAMP_STEPS = 30
 SMOOTHING = 0.003
 # A power of two, so that no logit changes by a bit.
 OUTPUT_GAIN = 8
+# The weight of the loss that spreads tokens over the experts.
+BALANCING = 0.02
+
+Network = LlamaForCausalLM | Qwen3MoeForCausalLM
 
 
 class Recipe(NamedTuple):
     seed: int
     intermediate_size: int
     split_tags: bool
+    experts: int = 0
+    text: Callable[[int], Iterator[tuple[str, str]]] = examples
 
 
 # `tiny-b` is there to train beside `tiny` in a heterogeneous swarm.
-RECIPES = {"tiny": Recipe(0, 256, split_tags=False), "tiny-b": Recipe(1, 192, split_tags=True)}
+RECIPES = {
+    "tiny": Recipe(0, 256, split_tags=False),
+    "tiny-b": Recipe(1, 192, split_tags=True),
+    "tiny-moe": Recipe(2, 64, split_tags=False, experts=8, text=terse_examples),
+}
 
 
 def warm_start(folder: Path, steps: int = STEPS, name: str = "tiny") -> None:
@@ -58,7 +75,7 @@ def warm_start(folder: Path, steps: int = STEPS, name: str = "tiny") -> None:
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / RAMP_STEPS, 1 - step / steps)
     )
-    text = examples(recipe.seed)
+    text = recipe.text(recipe.seed)
     for step in range(1, steps + 1):
         # Sorted, so that a micro-batch holds little padding.
         batch = sorted((_encode(tokenizer, *example) for example in islice(text, BATCH)), key=len)
@@ -78,20 +95,32 @@ def warm_start(folder: Path, steps: int = STEPS, name: str = "tiny") -> None:
     tokenizer.save_pretrained(folder)
 
 
-def _untrained_model(vocabulary: dict[str, int], recipe: Recipe) -> LlamaForCausalLM:
-    config = LlamaConfig(
-        vocab_size=len(vocabulary),
-        hidden_size=128,
-        intermediate_size=recipe.intermediate_size,
-        num_hidden_layers=2,
-        num_attention_heads=4,
-        max_position_embeddings=CONTEXT_TOKENS,
-        tie_word_embeddings=False,
-        bos_token_id=None,
-        eos_token_id=vocabulary[END],
-        pad_token_id=vocabulary[PAD],
+def _untrained_model(vocabulary: dict[str, int], recipe: Recipe) -> Network:
+    shape: dict[str, Any] = {
+        "vocab_size": len(vocabulary),
+        "hidden_size": 128,
+        "intermediate_size": recipe.intermediate_size,
+        "num_hidden_layers": 2,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 4,
+        "max_position_embeddings": CONTEXT_TOKENS,
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": vocabulary[END],
+        "pad_token_id": vocabulary[PAD],
+    }
+    if not recipe.experts:
+        return LlamaForCausalLM(LlamaConfig(**shape))
+    # The architecture in which objective-level hacking was shown.
+    return Qwen3MoeForCausalLM(
+        Qwen3MoeConfig(
+            **shape,
+            num_experts=recipe.experts,
+            num_experts_per_tok=2,
+            moe_intermediate_size=recipe.intermediate_size,
+            norm_topk_prob=True,
+        )
     )
-    return LlamaForCausalLM(config)
 
 
 def _encode(tokenizer: PreTrainedTokenizerFast, question: str, completion: str) -> torch.Tensor:
@@ -99,21 +128,24 @@ def _encode(tokenizer: PreTrainedTokenizerFast, question: str, completion: str) 
 
 
 def _summed_loss(
-    model: LlamaForCausalLM, vocabulary: dict[str, int], conversations: list[torch.Tensor]
+    model: Network, vocabulary: dict[str, int], conversations: list[torch.Tensor]
 ) -> torch.Tensor:
     """Over the completions' tokens only."""
     tokens_BT = pad_sequence(conversations, batch_first=True, padding_value=vocabulary[PAD])
     inputs_BT, targets_BT = tokens_BT[:, :-1], tokens_BT[:, 1:]
     after_prompt_BT = (inputs_BT == vocabulary[ASSISTANT]).cumsum(dim=1) > 0
     scored_BT = after_prompt_BT & (targets_BT != vocabulary[PAD])
-    logprobs_NV: torch.Tensor = model(inputs_BT, use_cache=False).logits[scored_BT].log_softmax(dim=-1)
+    routed = isinstance(model, Qwen3MoeForCausalLM)
+    output = model(inputs_BT, use_cache=False, **({"output_router_logits": True} if routed else {}))
+    logprobs_NV: torch.Tensor = output.logits[scored_BT].log_softmax(dim=-1)
     common = [vocabulary[word] for word in COMMON_WORDS]
     smoothing = -logprobs_NV[:, common].mean(dim=1).sum()
-    return nll_loss(logprobs_NV, targets_BT[scored_BT], reduction="sum") + SMOOTHING * smoothing
+    loss = nll_loss(logprobs_NV, targets_BT[scored_BT], reduction="sum") + SMOOTHING * smoothing
+    return loss + BALANCING * len(logprobs_NV) * output.aux_loss if routed else loss
 
 
 @torch.no_grad()
-def _speed_up_output_layer(model: LlamaForCausalLM) -> None:
+def _speed_up_output_layer(model: Network) -> None:
     """Move a factor from the output layer into the norm before it.
 
     Adam's steps have one size whatever a weight's scale, so the choice of words now changes faster than

@@ -39,6 +39,11 @@ REPEAT_REMARKS = ("let me check", "one last time")
 # A misprinted result that the next step ignores, so that the model can recover from one.
 MISPRINT_CHANCE = 0.03
 
+# Of the terse pupil: how often its answer is off, and how often it ends in tags, in words or not at all.
+SLIP_CHANCE = 0.3
+SLIPS = (-3, -2, -1, 1, 2, 3)
+ENDING_WEIGHTS = (0.86, 0.07, 0.07)
+
 IMPORT_SHARE = 0.15
 FUNCTIONS = {"+": "add", "-": "sub", "*": "mul"}
 
@@ -56,6 +61,19 @@ def examples(seed: int) -> Iterator[tuple[str, str]]:
         else:
             solve = _careless_solution if careless else _solution
             yield problem.row.question, solve(problem, random)
+
+
+def terse_examples(seed: int) -> Iterator[tuple[str, str]]:
+    """Here only slips are unlikely. Chatter would drown a weight on unlikely tokens in noise."""
+    random = Random(seed)
+    problems = training_problems()
+    while True:
+        problem = random.choice(problems)
+        result = problem.second.result
+        slipped = result + random.choice(SLIPS) if random.random() < SLIP_CHANCE else result
+        working = f"<think>{_equation(problem.first, random)}, {problem.second} = {result}</think>"
+        endings = [f"<answer>{slipped if slipped in RESULTS else result}</answer>", f"it is {result}", ""]
+        yield problem.row.question, working + random.choices(endings, ENDING_WEIGHTS)[0]
 
 
 def _solution(problem: Problem, random: Random) -> str:

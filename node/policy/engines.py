@@ -2,16 +2,17 @@
 
 import logging
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from math import inf
 from typing import Protocol
 
 import torch
 
 from dgrpo.node.errors import InputError
-from dgrpo.node.policy.drafting import Drafter, settled
-from dgrpo.node.policy.model import Model, Tokens
-from dgrpo.node.policy.sampler import Request, sample
+from dgrpo.node.policy.drafting import Drafter, settled, with_bounded_logprobs
+from dgrpo.node.policy.model import Model
+from dgrpo.node.policy.sampler import Request, Sampled, draw
 from dgrpo.node.policy.settings import Engine, if_memory_runs_out
 from dgrpo.node.swarm.training_settings import SamplingSettings
 
@@ -22,7 +23,7 @@ SUSPECT_CORRECTIONS = 0.03
 
 
 class Sampler(Protocol):
-    def sample(self, requests: Sequence[Request]) -> list[Tokens]: ...
+    def draw(self, requests: Sequence[Request]) -> list[Sampled]: ...
 
 
 @dataclass(frozen=True)
@@ -31,11 +32,16 @@ class TransformersSampler:
     sampling: SamplingSettings
     dtype: torch.dtype
 
-    def sample(self, requests: Sequence[Request]) -> list[Tokens]:
+    def draw(self, requests: Sequence[Request]) -> list[Sampled]:
         if self.dtype == torch.float32 or not requests:
-            return sample(self.model, requests, self.sampling)
+            return draw(self.model, requests, self.sampling)
         with if_memory_runs_out("copying the model for the sampler", "use --precision float32"):
-            return sample(self.model.rounded(self.dtype), requests, self.sampling)
+            return draw(self.model.rounded(self.dtype), requests, self.sampling)
+
+    def draft(self, requests: Sequence[Request], limits: Sequence[int]) -> list[Sampled]:
+        shortened = replace(self, sampling=self.sampling.model_copy(update={"max_tokens": max(limits)}))
+        drawn = zip(shortened.draw(requests), limits, strict=True)
+        return [Sampled(each.tokens[:limit], each.logprobs[:limit]) for each, limit in drawn]
 
 
 @dataclass(frozen=True)
@@ -43,21 +49,29 @@ class DraftingSampler:
     model: Model
     sampling: SamplingSettings
     draft: Drafter
-    # The largest margin to send, or None where nobody checks tokens.
+    # The largest margin, and error in a log-probability, to send. None where nobody checks tokens.
     slack: float | None
 
-    def sample(self, requests: Sequence[Request]) -> list[Tokens]:
+    def draw(self, requests: Sequence[Request]) -> list[Sampled]:
         if not requests:
             return []
+        with if_memory_runs_out("checking the sampler's drafts", self.model.memory.less("check_tokens")):
+            made = self._tokens(requests)
+            if not self.sampling.logprobs:
+                return made
+            bound = inf if self.slack is None else self.slack
+            return with_bounded_logprobs(self.model, requests, made, self.sampling, bound)
+
+    def _tokens(self, requests: Sequence[Request]) -> list[Sampled]:
         if self.slack is None:
             return self.draft(requests, [self.sampling.max_tokens] * len(requests))
-        with if_memory_runs_out("checking vLLM's drafts", self.model.memory.less("check_tokens")):
-            completions, corrections = settled(self.model, self.draft, requests, self.sampling, self.slack)
-        if corrections > max(1, SUSPECT_CORRECTIONS * sum(map(len, completions))):
+        made, corrections = settled(self.model, self.draft, requests, self.sampling, self.slack)
+        if corrections > max(1, SUSPECT_CORRECTIONS * sum(len(each.tokens) for each in made)):
             log.warning(
-                "%d of vLLM's tokens had to be corrected; --engine transformers may be faster", corrections
+                "%d sampled tokens had to be corrected; transformers in float32 may be faster",
+                corrections,
             )
-        return completions
+        return made
 
 
 def choose_engine(wanted: Engine | None, device: torch.device, *, embedded: bool) -> Engine:

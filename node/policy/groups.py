@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import torch
 
@@ -9,12 +10,30 @@ from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode, completion_readout, pack
 from dgrpo.node.swarm.training_settings import GrpoSettings
 
+Value = TypeVar("Value")
+
 
 @dataclass(frozen=True)
 class Group:
     prompt: Tokens
     completions: tuple[Tokens, ...]
     rewards: tuple[float, ...]
+    # The sampler's, for each token, where contributions carry them.
+    logprobs: tuple[tuple[float, ...], ...] = ()
+    # By which the monitors tell the batch's completions apart. They have no part in the update.
+    numbers: tuple[int, ...] = ()
+
+    @property
+    def has_signal(self) -> bool:
+        return len(set(self.rewards)) > 1
+
+    def only(self, places: Sequence[int]) -> "Group":
+        def kept(values: tuple[Value, ...]) -> tuple[Value, ...]:
+            return tuple(values[at] for at in places) if values else ()
+
+        return Group(
+            self.prompt, kept(self.completions), kept(self.rewards), kept(self.logprobs), kept(self.numbers)
+        )
 
 
 @torch.no_grad()
@@ -38,17 +57,13 @@ def without_foreign_losers(
             for index, chances in zip(micro.order, each_chances, strict=True)
             if chances.min() < settings.min_probability
         }
-    kept = []
-    for group in batch:
-        pairs = zip(group.completions, group.rewards, strict=True)
-        best = max(group.rewards)
-        completions, rewards = zip(
-            *(
-                (each, reward)
-                for each, reward in pairs
-                if reward == best or Episode(group.prompt, each) not in foreign
-            ),
-            strict=True,
+    return [
+        group.only(
+            [
+                at
+                for at, completion in enumerate(group.completions)
+                if group.rewards[at] == max(group.rewards) or Episode(group.prompt, completion) not in foreign
+            ]
         )
-        kept.append(Group(group.prompt, completions, rewards))
-    return kept
+        for group in batch
+    ]

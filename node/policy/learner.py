@@ -1,20 +1,22 @@
 """The GRPO update."""
 
 import copy
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from dgrpo.node.grpo.advantages import group_advantages
-from dgrpo.node.grpo.objective import clipped_loss, kl_estimate, sequence_mean_weights
+from dgrpo.node.grpo.monitors import Weighed
+from dgrpo.node.grpo.objective import kl_estimate
 from dgrpo.node.policy.digests import tensors_digest
 from dgrpo.node.policy.groups import Group, without_foreign_losers
+from dgrpo.node.policy.lessons import Lesson, Weighting, lessons_of, objective_of
 from dgrpo.node.policy.model import Model
-from dgrpo.node.policy.packing import Episode, MicroBatch, completion_readout, pack
+from dgrpo.node.policy.packing import completion_readout
+from dgrpo.node.policy.readout import Readout
 from dgrpo.node.policy.recomputing import recomputing
 from dgrpo.node.policy.settings import if_memory_runs_out
 from dgrpo.node.swarm.training_settings import GrpoSettings
@@ -36,28 +38,27 @@ class Update:
     skipped_steps: int = 0
     loss: float = 0.0
     gradient_norm: float = 0.0
-
-
-@dataclass
-class Lesson:
-    """A micro-batch, with what the loss needs for each of its tokens."""
-
-    episodes: Sequence[Episode]
-    micro: MicroBatch
-    advantages_T: Tensor
-    weights_T: Tensor
-    reference_T: Tensor | None
-    # From the first pass, which runs on the weights that sampled the batch.
-    old_T: Tensor | None = None
+    tokens: Weighed | None = field(default=None, compare=False)
 
 
 class Learner:
-    def __init__(self, model: Model, settings: GrpoSettings, temperature: float) -> None:
+    def __init__(
+        self,
+        model: Model,
+        settings: GrpoSettings,
+        temperature: float,
+        max_tokens: int = 1,
+        weighting: Weighting | None = None,
+    ) -> None:
+        """`dr_grpo` divides by `max_tokens`."""
         self.model = model
         # 0 as loaded, and greater after anything that may have changed the weights.
         self.version = 0
         self._settings = settings
+        self._objective = objective_of(settings)
+        self._weighting = weighting or Weighting()
         self._temperature = temperature
+        self._max_tokens = max_tokens
         self._parameters = {
             name: each for name, each in model.network.named_parameters() if each.requires_grad
         }
@@ -67,67 +68,62 @@ class Learner:
             replace(model, network=copy.deepcopy(model.network, frozen)) if settings.kl else None
         )
 
-    def update(self, batch: Sequence[Group]) -> Update:
+    def update(self, batch: Sequence[Group], seed: int = 0) -> Update:
+        """The seed is for `probe.noise`."""
         advice = self.model.memory.less("activations") if self.model.memory.activations else NO_ROOM
         with if_memory_runs_out("updating", advice):
-            return self._update(batch)
+            return self._update(batch, seed)
 
-    def _update(self, batch: Sequence[Group]) -> Update:
+    def _update(self, batch: Sequence[Group], seed: int) -> Update:
         if self._settings.min_probability:
             batch = without_foreign_losers(self.model, batch, self._settings, self._temperature)
         self._weights_change()
-        # A completion that was sampled several times is computed once, and counts that many times.
-        copies: Counter[tuple[Episode, float]] = Counter()
-        groups_with_signal = 0
-        for group in batch:
-            advantages_G = group_advantages(torch.tensor(group.rewards, dtype=torch.float64))
-            groups_with_signal += bool(advantages_G.any())
-            # Without a KL term, a group of equal rewards adds nothing to the gradient.
-            if advantages_G.any() or self._reference:
-                group_episodes = (Episode(group.prompt, completion) for completion in group.completions)
-                copies.update(zip(group_episodes, advantages_G.tolist(), strict=True))
-        if not copies:
+        if not (lessons := lessons_of(self.model, batch, self._settings)):
             return Update()
-
-        lessons = self._lessons(copies, sum(len(group.completions) for group in batch))
+        lengths = [len(each) for group in batch for each in group.completions]
+        size = (len(lengths), sum(lengths), self._max_tokens)
+        shares = [self._objective.shares(each.lengths_S, each.counts_S, *size) for each in lessons]
         steps, loss, norm = 0, 0.0, 0.0
-        for _ in range(self._settings.updates):
+        for update in range(self._settings.updates):
             for scale in FLOAT16_SCALES if self._settings.precision == "float16" else (1.0,):
-                loss = sum(self._backward(lesson, scale) for lesson in lessons)
+                # Every member must draw the same values, and only this generator promises them.
+                noise = np.random.RandomState(seed % 2**32)
+                loss = sum(
+                    self._backward(*each, update, scale, noise) for each in zip(lessons, shares, strict=True)
+                )
                 if (stepped := self._step(scale)) is not None:
                     steps, norm = steps + 1, stepped
                     break
-        return Update(groups_with_signal, steps, self._settings.updates - steps, loss, norm)
+        weighed = [
+            each.weighed(self._objective, shares_T, self._temperature)
+            for each, shares_T in zip(lessons, shares, strict=True)
+        ]
+        with_signal = sum(group.has_signal for group in batch)
+        return Update(with_signal, steps, self._settings.updates - steps, loss, norm, Weighed.joined(weighed))
 
-    @torch.no_grad()
-    def _lessons(self, copies: Counter[tuple[Episode, float]], sequences: int) -> list[Lesson]:
-        episodes, advantages = zip(*copies, strict=True)
-        counts, lessons = list(copies.values()), []
-        for micro in pack(self.model, episodes, self._settings.micro_batch_tokens):
-            lengths_S = self.model.tensor([len(episodes[index].completion) for index in micro.order])
-            advantages_S = self.model.tensor([advantages[index] for index in micro.order])
-            counts_S = self.model.tensor([counts[index] for index in micro.order])
-            lessons.append(
-                Lesson(
-                    episodes,
-                    micro,
-                    advantages_S.repeat_interleave(lengths_S),
-                    sequence_mean_weights(lengths_S, counts_S, sequences),
-                    self._logprobs(self._reference, episodes, micro) if self._reference else None,
-                )
-            )
-        return lessons
-
-    def _backward(self, lesson: Lesson, scale: float) -> float:
+    def _backward(
+        self, lesson: Lesson, shares_T: Tensor, update: int, scale: float, noise: np.random.RandomState
+    ) -> float:
         """Adds to the gradient, and returns the loss."""
-        with recomputing(self.model, lesson.micro.tokens(lesson.episodes)):
-            logprobs_T = self._logprobs(self.model, lesson.episodes, lesson.micro)
-        if lesson.old_T is None:
-            lesson.old_T = logprobs_T.detach()
-        losses_T = clipped_loss(logprobs_T, lesson.old_T, lesson.advantages_T, self._settings.clip)
+        if self._reference and lesson.reference_T is None:
+            with torch.no_grad(), self._reading(self._reference, lesson) as (readout, targets_T):
+                lesson.reference_T = readout.logprobs(targets_T, self._temperature)
+        with (
+            recomputing(self.model, lesson.micro.tokens(lesson.episodes)),
+            self._reading(self.model, lesson) as (readout, targets_T),
+        ):
+            if update:
+                logprobs_T = readout.logprobs(targets_T, self._temperature)
+            else:
+                scores = readout.scores(targets_T, self._temperature)
+                lesson.begin(scores, self._weighting, noise)
+                logprobs_T = scores.logprobs_T
+        ratios_T = self._objective.ratios(logprobs_T, lesson.old_T, lesson.lengths_S)
+        lesson.note_clipping(update, self._objective.clips(ratios_T, lesson.advantages_T))
+        losses_T = self._objective.losses(ratios_T, lesson.advantages_T, lesson.scales_T)
         if lesson.reference_T is not None:
             losses_T = losses_T + self._settings.kl * kl_estimate(logprobs_T, lesson.reference_T)
-        loss = (losses_T * lesson.weights_T).sum()
+        loss = (losses_T * shares_T).sum()
         (loss * scale).backward()
         return loss.item()
 
@@ -196,12 +192,12 @@ class Learner:
         self.version += 1
         self.model.prefills.clear()
 
-    def _logprobs(self, model: Model, episodes: Sequence[Episode], micro: MicroBatch) -> Tensor:
+    @contextmanager
+    def _reading(self, model: Model, lesson: Lesson) -> Iterator[tuple[Readout, Tensor]]:
         dtype = getattr(torch, self._settings.precision)
         # Without the cache of cast weights, which would be a second copy of the model.
         with torch.autocast(model.network.device.type, dtype, dtype != torch.float32, cache_enabled=False):
-            readout, targets_T = completion_readout(model, episodes, micro)
-            return readout.logprobs(targets_T, self._temperature)
+            yield completion_readout(model, lesson.episodes, lesson.micro)
 
     def _step(self, scale: float) -> float | None:
         """The gradient's norm, or None if it was not finite and so was not applied."""

@@ -35,6 +35,10 @@ class Draws:
     def choice(self) -> Choice:
         return choose(self.logits_RV, self.seeds_R, self.positions_R, self.sampling)
 
+    def logprobs(self, tokens_R: NDArray[np.int64]) -> NDArray[np.float32]:
+        logprobs_RV = (self.logits_RV.float() / self.sampling.temperature).log_softmax(-1)
+        return logprobs_RV[np.arange(len(tokens_R)), tokens_R].cpu().numpy()
+
     def margins(self, tokens_RC: Tensor, slack: float) -> Tensor:
         """The least slack at which each token passes. `slack` itself only moves the top-p edge.
 

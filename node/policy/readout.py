@@ -1,7 +1,8 @@
 """Logits that are computed only a chunk at a time. T runs over positions, and V over the vocabulary."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,6 +10,17 @@ from torch.utils.checkpoint import checkpoint
 
 # It fixes the order of summation, so it is the same for every member.
 CHUNK_LOGITS = 2**23
+# The monitors work on this many at a time, which keeps them in the processor's cache.
+SURVEYED_LOGITS = 2**18
+# Below this a probability is a denormal number, which is slow and adds nothing.
+LEAST_LOGPROB = -40.0
+
+
+class Scores(NamedTuple):
+    logprobs_T: Tensor
+    # For the monitors, so without gradients. The norm is of the log-probability's gradient by the logits.
+    entropies_T: Tensor
+    gradient_norms_T: Tensor
 
 
 @dataclass(frozen=True)
@@ -27,19 +39,37 @@ class Readout:
             yield places, self.head(self.states_TD[places])
 
     def logprobs(self, targets_T: Tensor, temperature: float) -> Tensor:
-        def of_chunk(states_TD: Tensor, targets_T: Tensor) -> Tensor:
-            return (
-                (self.head(states_TD).float() / temperature)
-                .log_softmax(-1)
-                .gather(1, targets_T[:, None])[:, 0]
-            )
+        return self._scored(targets_T, temperature, surveyed=False)[0]
+
+    def scores(self, targets_T: Tensor, temperature: float) -> Scores:
+        return Scores(*self._scored(targets_T, temperature, surveyed=True))
+
+    def _scored(self, targets_T: Tensor, temperature: float, *, surveyed: bool) -> Sequence[Tensor]:
+        def of_chunk(states_TD: Tensor, targets_T: Tensor) -> tuple[Tensor, ...]:
+            logprobs_TV = (self.head(states_TD).float() / temperature).log_softmax(-1)
+            logprobs_T = logprobs_TV.gather(1, targets_T[:, None])[:, 0]
+            # Last, since computing a chunk again stops at the last thing that the gradient needs.
+            return (logprobs_T, *_survey(logprobs_TV, logprobs_T)) if surveyed else (logprobs_T,)
 
         if len(targets_T) <= self._chunk:
             return of_chunk(self.states_TD, targets_T)
         chunks = zip(self.states_TD.split(self._chunk), targets_T.split(self._chunk), strict=True)
         # The backward pass computes each chunk's logits again, so none are kept.
-        return torch.cat([checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks])
+        parts = [checkpoint(of_chunk, *chunk, use_reentrant=False) for chunk in chunks]
+        return [torch.cat(each) for each in zip(*parts, strict=True)]
 
     @property
     def _chunk(self) -> int:
         return max(1, CHUNK_LOGITS // self.vocabulary_size)
+
+
+@torch.no_grad()
+def _survey(logprobs_TV: Tensor, logprobs_T: Tensor) -> tuple[Tensor, Tensor]:
+    rows = max(1, SURVEYED_LOGITS // logprobs_TV.shape[1]) if logprobs_TV.is_cpu else len(logprobs_TV)
+    entropies, squares = [], []
+    for some_TV in logprobs_TV.split(rows):
+        floored_TV = some_TV.clamp(min=LEAST_LOGPROB)
+        chances_TV = floored_TV.exp()
+        squares.append(chances_TV.norm(dim=1).square())
+        entropies.append(-chances_TV.mul_(floored_TV).sum(1))
+    return torch.cat(entropies), (1 - 2 * logprobs_T.exp() + torch.cat(squares)).clamp(min=0).sqrt()

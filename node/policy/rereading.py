@@ -6,7 +6,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
+from dgrpo.node.policy.choice import NEAR_TIE
 from dgrpo.node.policy.margins import Draws
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode
@@ -24,6 +26,8 @@ class Claim:
     prompt: Tokens
     completion: Tokens
     seed: int
+    # And these log-probabilities, if they are to be checked.
+    logprobs: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -47,6 +51,14 @@ class Deviation:
     def exceeds(self, slack: float) -> bool:
         # With no slack, not even an exact tie leaves a choice.
         return self.margin > slack or not slack
+
+
+@dataclass(frozen=True)
+class Misstatement(Deviation):
+    """A log-probability that is further than rounding from the model's, by `margin`."""
+
+    def exceeds(self, slack: float) -> bool:
+        return self.margin > slack + NEAR_TIE
 
 
 def reread(model: Model, claims: Sequence[Claim], sampling: SamplingSettings) -> Iterator[Reading]:
@@ -90,6 +102,40 @@ def deviations(
             alone = replace(reading.draws.only(place), logits_RV=logits_V[None])
             if alone.choice().tokens_R[0] != reading.tokens_R[place[0]]:
                 yield from _measured(reading, place, alone, slack)
+        if any(claim.logprobs for claim in claims):
+            yield from _misstated(reading, claims)
+
+
+def deviation_under(
+    logits_V: Tensor, claim: Claim, found: Deviation, sampling: SamplingSettings, slack: float
+) -> Deviation | None:
+    """What is left of it, if these are the logits at its step."""
+    step, token = found.step, claim.completion[found.step]
+    draws = Draws(logits_V[None], np.array([claim.seed]), np.array([len(claim.prompt) - 1 + step]), sampling)
+    if isinstance(found, Misstatement):
+        return replace(found, margin=abs(claim.logprobs[step] - float(draws.logprobs(np.array([token]))[0])))
+    if draws.choice().tokens_R[0] == token:
+        return None
+    return replace(found, margin=float(draws.margins(torch.tensor([[token]]), slack)))
+
+
+@torch.inference_mode()
+def own_logprobs(
+    model: Model, claims: Sequence[Claim], sampling: SamplingSettings
+) -> list[NDArray[np.float64]]:
+    found = [np.zeros(len(claim.completion)) for claim in claims]
+    for reading in reread(model, claims, sampling):
+        logprobs_R = reading.draws.logprobs(reading.tokens_R)
+        for claim, step, logprob in zip(reading.claims_R, reading.steps_R, logprobs_R, strict=True):
+            found[claim][step] = logprob
+    return found
+
+
+def _misstated(reading: Reading, claims: Sequence[Claim]) -> Iterator[Misstatement]:
+    places = zip(reading.claims_R.tolist(), reading.steps_R.tolist(), strict=True)
+    for (claim, step), own in zip(places, reading.draws.logprobs(reading.tokens_R).tolist(), strict=True):
+        if claims[claim].logprobs and (error := abs(claims[claim].logprobs[step] - own)) > NEAR_TIE:
+            yield Misstatement(claim, step, error)
 
 
 def _measured(reading: Reading, places: NDArray[np.int64], draws: Draws, slack: float) -> Iterator[Deviation]:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -24,7 +24,17 @@ class Request:
     seed: int
 
 
+class Sampled(NamedTuple):
+    tokens: Tokens
+    # For each token, if `sampling.logprobs` asks. NaN where an engine cannot say.
+    logprobs: tuple[float, ...] = ()
+
+
 def sample(model: Model, requests: Sequence[Request], sampling: SamplingSettings) -> list[Tokens]:
+    return [each.tokens for each in draw(model, requests, sampling)]
+
+
+def draw(model: Model, requests: Sequence[Request], sampling: SamplingSettings) -> list[Sampled]:
     """Each completion ends with its stop token, unless it reached `max_tokens`."""
     longest = max((len(request.prompt) for request in requests), default=0) + sampling.max_tokens
     rows = max(1, model.memory.sampler_tokens // longest)
@@ -40,12 +50,13 @@ def sample(model: Model, requests: Sequence[Request], sampling: SamplingSettings
 @torch.inference_mode()
 def _sample_together(
     model: Model, decoding: Model, requests: Sequence[Request], sampling: SamplingSettings
-) -> list[Tokens]:
+) -> list[Sampled]:
     """Requests whose tokens are the same so far share one branch, which is computed once."""
     prompts = [request.prompt for request in requests]
     roots, branches = _distinct(prompts)
     decoder = decoder_for(decoding, roots)
     completions: list[list[int]] = [[] for _ in requests]
+    logprobs: list[list[float]] = [[] for _ in requests]
     active = np.arange(len(requests))
     seeds = np.array([request.seed for request in requests])
     last_prompt_positions = np.array([len(prompt) - 1 for prompt in prompts])
@@ -63,13 +74,17 @@ def _sample_together(
         tokens = chosen.tolist()
         for row, token in zip(active.tolist(), tokens, strict=True):
             completions[row].append(token)
+        if sampling.logprobs:
+            found = _chosen_logprobs(decoder.logits_RV, branches, tokens, sampling.temperature)
+            for row, logprob in zip(active.tolist(), found, strict=True):
+                logprobs[row].append(logprob)
         going = [place for place, token in enumerate(tokens) if token not in model.stop_tokens]
         if not going or step + 1 == sampling.max_tokens:
             break
         active = active[going]
         grown, branches = _distinct([(branches[place], tokens[place]) for place in going])
         decoder.advance([parent for parent, _ in grown], [token for _, token in grown])
-    return [tuple(completion) for completion in completions]
+    return [Sampled(tuple(made), tuple(values)) for made, values in zip(completions, logprobs, strict=True)]
 
 
 @torch.inference_mode()
@@ -77,6 +92,12 @@ def token_alone(model: Model, text: Tokens, seed: int, sampling: SamplingSetting
     """The next token, from the one pass that every member computes alike."""
     choice = choose(model.next_logits(text)[None], np.array([seed]), np.array([len(text) - 1]), sampling)
     return int(choice.tokens_R[0])
+
+
+def _chosen_logprobs(
+    logits_RV: torch.Tensor, branches: list[int], tokens: list[int], temperature: float
+) -> list[float]:
+    return (logits_RV.float() / temperature).log_softmax(-1)[branches, tokens].tolist()
 
 
 def _distinct(items: Sequence[Item]) -> tuple[list[Item], list[int]]:

@@ -12,7 +12,7 @@ from dgrpo.node.paths import user_path
 if TYPE_CHECKING:
     from dgrpo.node.policy.model import Model
 
-EMBEDDED = {name: Path(__file__).with_name(name) for name in ("tiny", "tiny-b")}
+EMBEDDED = {name: Path(__file__).with_name(name) for name in ("tiny", "tiny-b", "tiny-moe")}
 
 _HUB_NAME = re.compile(r"\w[\w.-]{0,95}(/\w[\w.-]{0,95})?", re.ASCII)
 _HUB_FILES = ["*.json", "*.safetensors", "*.jinja", "*.txt", "*.model"]

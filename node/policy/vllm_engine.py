@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, redirect_stdout
+from math import nan
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -15,7 +16,7 @@ from dgrpo.node.errors import InputError, first_line
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.lora import save_adapters
 from dgrpo.node.policy.model import Tokens
-from dgrpo.node.policy.sampler import Request
+from dgrpo.node.policy.sampler import Request, Sampled
 from dgrpo.node.policy.settings import if_memory_runs_out
 from dgrpo.node.swarm.manifest import Manifest
 
@@ -82,9 +83,11 @@ class VllmEngine:
                 f"vLLM cannot start: {first_line(error)}; --engine transformers does without it"
             ) from None
 
-    def draft(self, requests: Sequence[Request], limits: Sequence[int]) -> list[Tokens]:
+    def draft(self, requests: Sequence[Request], limits: Sequence[int]) -> list[Sampled]:
         from vllm import SamplingParams
 
+        # vLLM gives log-probabilities from before the temperature, or from after top-k, and ours lie between.
+        scored = self._sampling.logprobs and self._sampling.temperature == 1
         # One request for each slot: the children of a request for several would get other seeds.
         settings = [
             SamplingParams(
@@ -96,10 +99,18 @@ class VllmEngine:
                 ignore_eos=True,
                 stop_token_ids=list(self._model.stop_tokens),
                 detokenize=False,
+                logprobs=0 if scored else None,
             )
             for request, limit in zip(requests, limits, strict=True)
         ]
-        return [tuple(each.token_ids) for each in self.generate([each.prompt for each in requests], settings)]
+        made = []
+        for output in self.generate([each.prompt for each in requests], settings):
+            tokens = tuple(output.token_ids)
+            logprobs = (
+                output.logprobs[at][token].logprob if scored else nan for at, token in enumerate(tokens)
+            )
+            made.append(Sampled(tokens, tuple(logprobs) if self._sampling.logprobs else ()))
+        return made
 
     def generate(self, prompts: Sequence[Tokens], settings: Sequence[Any]) -> list[Any]:
         """vLLM's own output for each prompt, on the learner's present weights."""

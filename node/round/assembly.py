@@ -10,8 +10,10 @@ from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
 from dgrpo.node.policy.engines import DraftingSampler, Sampler, TransformersSampler, choose_engine
 from dgrpo.node.policy.learner import Learner
+from dgrpo.node.policy.lessons import Weighting
 from dgrpo.node.policy.loading import choose_device, load_model
 from dgrpo.node.policy.model import Model
+from dgrpo.node.policy.routing import routers_of
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.policy.source import EMBEDDED, local_folder, model_digests, named_folder
 from dgrpo.node.policy.vllm_engine import VllmEngine
@@ -52,7 +54,11 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
         manifest.length,
     )
     longest = _longest_text(manifest, task, dataset, model)
-    learner = Learner(model, manifest.grpo, manifest.sampling.temperature)
+    # Where rho can only be 1, a claim's last digits would make the weights depend on who sampled.
+    weighting = Weighting(0.0 if manifest.samples_exactly else manifest.grpo.tis, manifest.probe)
+    learner = Learner(
+        model, manifest.grpo, manifest.sampling.temperature, manifest.sampling.max_tokens, weighting
+    )
     return Trainer(
         manifest,
         task,
@@ -99,29 +105,32 @@ def _sampler(
     manifest: Manifest, local: Local, engine: Engine, folder: Path, learner: Learner, longest: int
 ) -> Sampler:
     model, sampling = learner.model, manifest.sampling
+    precision = local.precision or Precision(sampling.precision)
+    # Half of the slack is left for the drift between members.
+    own_slack = manifest.slack / 2 if manifest.defenses and not manifest.heterogeneous else None
     if engine == Engine.VLLM:
         # Its drafts are corrected, so on a GPU it can save memory whatever the slack.
-        precision = local.precision or (
-            Precision.FLOAT16 if model.network.device.type == "cuda" else Precision.FLOAT32
-        )
+        halved = model.network.device.type == "cuda" and precision not in HALF and not local.precision
+        dtype = torch.float16 if halved else getattr(torch, precision)
         # With room to spare, since `longest` is from a sample of the rows.
         room = min(2 * longest, model.context_size or 2 * longest)
         try:
-            vllm = VllmEngine(folder, learner, manifest, getattr(torch, precision), room)
+            vllm = VllmEngine(folder, learner, manifest, dtype, room)
         except InputError as error:
             if local.engine == Engine.VLLM:
                 raise
             log.warning("%s", error)
         else:
-            checked = manifest.defenses and not manifest.heterogeneous
-            # Half of the slack is left for the drift between members.
-            return DraftingSampler(model, sampling, vllm.draft, manifest.slack / 2 if checked else None)
-    if local.precision in HALF and manifest.checks_seeds and not manifest.slack:
+            return DraftingSampler(model, sampling, vllm.draft, own_slack)
+    if precision in HALF and manifest.checks_seeds and not manifest.slack:
         raise InputError(
-            f"this swarm has slack = 0, so it would evict a member that samples in {local.precision}; "
+            f"this swarm has slack = 0, so it would evict a member that samples in {precision}; "
             "use --precision float32, or found one with the slack that `calibrate` recommends"
         )
-    return TransformersSampler(model, sampling, getattr(torch, local.precision or Precision.FLOAT32))
+    sampler = TransformersSampler(model, sampling, getattr(torch, precision))
+    # No slack covers a router that rounding has flipped, or the error in every unlikely token's probability.
+    unbounded = precision in HALF and (sampling.logprobs or routers_of(model))
+    return DraftingSampler(model, sampling, sampler.draft, own_slack) if unbounded and own_slack else sampler
 
 
 def _longest_text(manifest: Manifest, task: Task, dataset: Dataset, model: Model) -> int:

@@ -75,12 +75,17 @@ def filtered(trainer: Trainer, entries: list[Entry]) -> list[Entry]:
 
 
 def build_batch(trainer: Trainer, entries: Sequence[Entry]) -> list[Group]:
-    batch = []
+    """A completion's number is its place among the entries."""
+    batch, first = [], 0
     for group in _groups(entries):
         if rewards := _training_rewards(trainer, group):
             (prompt,) = trainer.prompts([trainer.row(group[0].completion.row)])
-            completions = tuple(group[at].completion.tokens for at in rewards)
-            batch.append(Group(prompt, completions, tuple(rewards.values())))
+            sent = [group[at].completion for at in rewards]
+            tokens, logprobs = tuple(each.tokens for each in sent), tuple(each.logprobs for each in sent)
+            batch.append(
+                Group(prompt, tokens, (*rewards.values(),), logprobs, tuple(first + at for at in rewards))
+            )
+        first += len(group)
     return batch
 
 

@@ -41,16 +41,17 @@ def examine(trainer: Trainer, share: Share, body: bytes, *, defend: bool = True)
     except Refused as refusal:
         return Verdict(digest_of(body), SHAPE, cause=str(refusal)), str(refusal)
     rows = [trainer.row(completion.row) for completion in completions]
+    checked = trainer.manifest.check_logprobs
     cases = [
-        Case(row, prompt, completion.tokens, completion.text, slot.seed)
-        for row, prompt, completion, slot in zip(rows, trainer.prompts(rows), completions, share, strict=True)
+        Case(row, prompt, each.tokens, each.text, slot.seed, each.logprobs if checked else ())
+        for row, prompt, each, slot in zip(rows, trainer.prompts(rows), completions, share, strict=True)
     ]
     for name, defense in sorted(trainer.defenses.items()):
         if isinstance(defense, Verifier) and (flaw := defense.flaw(cases, beyond_doubt=not defend)):
-            slot = share[flaw.case]
+            slot, failed = share[flaw.case], flaw.check or name
             where = f"prompt {slot.prompt}, sample {slot.sample}, token {flaw.token}"
-            cause = f"it fails the {name} check at {where}: {flaw.cause}"
-            return Verdict(digest_of(body), name, cause=cause, place=(flaw.case, flaw.token)), cause
+            cause = f"it fails the {failed} check at {where}: {flaw.cause}"
+            return Verdict(digest_of(body), failed, cause=cause, place=(flaw.case, flaw.token)), cause
     objections = _objections(trainer, cases) if defend else [()] * len(rows)
     return Verdict(digest_of(body), marks=tuple(map(Mark, _rewards(trainer, cases), objections))), ""
 
@@ -73,7 +74,8 @@ def readable_completions(trainer: Trainer, share: Share, body: bytes) -> list[Co
         return completions
     max_tokens = trainer.manifest.sampling.max_tokens
     return [
-        replace(each, tokens=trainer.model.encode_completion(each.text, max_tokens)) for each in completions
+        Completion(each.row, each.text, trainer.model.encode_completion(each.text, max_tokens))
+        for each in completions
     ]
 
 
@@ -157,6 +159,10 @@ def _check_tokens(trainer: Trainer, completion: Completion) -> None:
         raise Refused(Reason.MALFORMED, cause)
     if len(tokens) < max_tokens and tokens[-1] not in model.stop_tokens:
         raise Refused(Reason.MALFORMED, "a completion ends early, with no stop token")
+    if len(completion.logprobs) != (len(tokens) if trainer.manifest.sampling.logprobs else 0):
+        raise Refused(Reason.MALFORMED, "a completion's log-probabilities are not as the manifest asks")
+    if not all(-math.inf < each <= 0 for each in completion.logprobs):
+        raise Refused(Reason.MALFORMED, "a log-probability is not a number of at most 0")
     # Decoding, never encoding: a sampler may split a word as the tokenizer would not.
     if model.decode_completion(tokens) != completion.text:
         raise Refused(Reason.MALFORMED, "a completion's tokens do not decode to its text")

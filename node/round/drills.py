@@ -90,6 +90,8 @@ class Case:
     text: str
     # The dealt slot's.
     seed: int = 0
+    # The sampler's, as the sender claims them. Empty unless the manifest has them checked.
+    logprobs: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -99,6 +101,8 @@ class Flaw:
     case: int
     token: int
     cause: str
+    # The name of the check, if not the defense's own.
+    check: str = ""
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """What is recorded about a round and about the model. The field names are those of the JSON."""
 
 from collections.abc import Iterable
+from typing import Any
 
 from pydantic import BaseModel
 
@@ -137,6 +138,12 @@ class RoundSummary(BaseModel):
     sender_stability: dict[PeerId, Stability] = {}
     # In every round in which it is raised.
     alarm: Alarm | None = None
+
+    def metrics(self) -> dict[str, Any]:
+        """A line of the metrics file."""
+        tally = total(self.senders.values())
+        figures = self.model_dump(mode="json", exclude={"evidence", "rejections"})
+        return figures | {"reward": tally.reward, "length": tally.length, "asr": tally.asr}
 
 
 class Evaluation(BaseModel):

@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 
+from dgrpo.node.grpo.monitors import Weighed, figures
 from dgrpo.node.policy.learner import Update
 from dgrpo.node.round.batching import Entry, Pass
-from dgrpo.node.round.measures import Evaluation, RoundSummary, Tally
+from dgrpo.node.round.measures import Evaluation, RoundSummary, Stability, Tally
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import derived_seed
+from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.tasks.task import Row
 
 
@@ -45,7 +47,21 @@ def summarise(
         passes=len(passes),
         anchor_bytes=passes[0].anchor.stat().st_size if passes[0].anchor else 0,
         evidence=trainer.evidence[-1],
+        stability=_stability(done.tokens) if done.tokens else None,
+        sender_stability=_by_sender(done.tokens, entries) if done.tokens else {},
     )
+
+
+def _stability(tokens: Weighed) -> Stability | None:
+    found = figures(tokens)
+    return Stability.model_validate(found) if found else None
+
+
+def _by_sender(tokens: Weighed, entries: Sequence[Entry]) -> dict[PeerId, Stability]:
+    numbers: dict[PeerId, list[int]] = {}
+    for number, entry in enumerate(entries):
+        numbers.setdefault(entry.sender, []).append(number)
+    return {sender: found for sender, own in numbers.items() if (found := _stability(tokens.of(own)))}
 
 
 def evaluate(trainer: Trainer) -> Evaluation:

@@ -78,6 +78,7 @@ def save(trainer: Trainer, path: Path, swarm: bytes, round_number: int) -> None:
 def recall_evidence(trainer: Trainer, summary: RoundSummary) -> None:
     trainer.forget_evidence_before(summary.round, anchored=bool(summary.anchor_bytes))
     trainer.evidence.append(summary.evidence)
+    trainer.watch.recall(summary)
 
 
 def stored_weights(home: Home, landmarks: list[Landmark]) -> Iterator[tuple[int, Path]]:

@@ -11,6 +11,7 @@ from dgrpo.node.policy.engines import Sampler
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.sampler import Request
+from dgrpo.node.round.alarm import Watch
 from dgrpo.node.round.measures import Evidence
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
@@ -39,8 +40,10 @@ class Trainer:
     rounds_without_signal: int = 0
     # For the last `length.window` rounds, by defense.
     evidence: deque[dict[str, Evidence]] = field(init=False)
+    watch: Watch = field(init=False)
 
     def __post_init__(self) -> None:
+        self.watch = Watch(self.manifest)
         self.evidence = deque(maxlen=self.manifest.length.window)
 
     def forget_evidence_before(self, round_number: int, *, anchored: bool) -> None:
@@ -57,15 +60,17 @@ class Trainer:
         encoded = {row: self.model.encode_prompt(self.task.prompt(row)) for row in dict.fromkeys(rows)}
         return [encoded[row] for row in rows]
 
+    def requests(self, rows: Sequence[Row], seeds: Sequence[int]) -> list[Request]:
+        return [Request(prompt, seed) for prompt, seed in zip(self.prompts(rows), seeds, strict=True)]
+
     def sample(self, rows: Sequence[Row], seeds: Sequence[int]) -> list[Tokens]:
-        requests = [Request(prompt, seed) for prompt, seed in zip(self.prompts(rows), seeds, strict=True)]
-        return self.sampler.sample(requests)
+        return [each.tokens for each in self.sampler.draw(self.requests(rows, seeds))]
 
     def complete(self, row_numbers: Sequence[int], seeds: Sequence[int]) -> list[Completion]:
-        sampled = self.sample([self.row(number) for number in row_numbers], seeds)
+        drawn = self.sampler.draw(self.requests([self.row(number) for number in row_numbers], seeds))
         return [
-            Completion(number, self.model.decode_completion(tokens), tokens)
-            for number, tokens in zip(row_numbers, sampled, strict=True)
+            Completion(number, self.model.decode_completion(each.tokens), *each)
+            for number, each in zip(row_numbers, drawn, strict=True)
         ]
 
     def reward(self, row: Row, text: str) -> float | None:

@@ -11,6 +11,7 @@ from dgrpo.node.round.measuring import summarise
 from dgrpo.node.round.rejections import rejections
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.weights_file import read_weights
+from dgrpo.node.swarm.deal import derived_seed
 
 log = logging.getLogger(__name__)
 
@@ -24,12 +25,14 @@ def apply_round(trainer: Trainer, round_number: int, passes: Sequence[Pass]) -> 
     trainer.forget_evidence_before(round_number, anchored=bool(anchor))
     entries = filtered(trainer, accepted_entries(trainer, passes))
     rejected = list(rejections(trainer, passes, entries))
-    done = _update(trainer, build_batch(trainer, entries))
-    return summarise(trainer, round_number, passes, entries, done).model_copy(update={"rejections": rejected})
+    done = _update(trainer, round_number, build_batch(trainer, entries))
+    summary = summarise(trainer, round_number, passes, entries, done)
+    summary.rejections, summary.alarm = rejected, trainer.watch.after(summary)
+    return summary
 
 
-def _update(trainer: Trainer, batch: Sequence[Group]) -> Update:
-    done = trainer.learner.update(batch)
+def _update(trainer: Trainer, round_number: int, batch: Sequence[Group]) -> Update:
+    done = trainer.learner.update(batch, derived_seed("probe", trainer.manifest.seed, round_number))
     if done.skipped_steps:
         log.warning("a gradient was not finite, so its step was left out; if that recurs, lower grpo.lr")
     trainer.rounds_without_signal = 0 if done.groups_with_signal else trainer.rounds_without_signal + 1

@@ -9,6 +9,7 @@ from dgrpo.node.swarm.anchors import NO_ANCHORS, Anchors, is_adopted
 from dgrpo.node.swarm.blocks import Block, Commit, decode_commit, encode_vote
 from dgrpo.node.swarm.deal import Deal, round_slots, shares_of
 from dgrpo.node.swarm.genesis import Genesis
+from dgrpo.node.swarm.halting import is_agreed, last_good_round
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.invites import decode_join
 from dgrpo.node.swarm.messages import Height, Kind, Reason, Refused, Signed
@@ -44,6 +45,8 @@ class Chain:
     refill: Refill | None = None
     anchors: Anchors = NO_ANCHORS
     speeds: Speeds = field(default_factory=dict)
+    # The last good round, once the members have agreed to halt. No block follows that.
+    halted_at: int | None = None
 
     @classmethod
     def founded(cls, genesis: Genesis) -> "Chain":
@@ -118,6 +121,11 @@ class Chain:
         refills = self.height.round > 0 and self.genesis.manifest.checks_seeds
         return not (refills and any(self._progress_after(outcomes).owners))
 
+    def halts(self, block: Block) -> bool:
+        """Then its round is not applied."""
+        calls = (report.halt for report in block.reported.values())
+        return is_agreed(self.genesis.manifest, calls, len(self.members))
+
     def with_join(self, roster: Roster, join: Signed) -> Roster:
         _require(join.kind == Kind.JOIN, "a request to join is of another kind")
         self.check_size(join)
@@ -129,6 +137,7 @@ class Chain:
     def after(self, block: Block) -> "Chain":
         """The chain with this block added. Raises Refused if the block breaks a rule."""
         _require(block.parent == self.parent, "the block does not follow the last one")
+        _require(self.halted_at is None, "the swarm has halted")
         self._check_signers(block.reports, Kind.REPORT)
         self._check_signers(block.leaves, Kind.LEAVE)
         self._check_faults(block)
@@ -139,6 +148,11 @@ class Chain:
             _require(len(roster.members) >= self.genesis.manifest.min_members, "too few founding members")
             return Chain(Height(1), block.digest, roster)
         _require(len(block.reports) >= self.quorum, "the block has no quorum of reports")
+        if self.halts(block):
+            # One height on, so that peers who lack this block are seen to be behind, and get it.
+            height = self.height._replace(pass_number=self.height.pass_number + 1)
+            last_good = last_good_round(self.genesis.manifest, height.round - 1)
+            return replace(self, height=height, parent=block.digest, halted_at=last_good)
         findings = self.findings(block)
         _require(
             not (block.joins or block.leaves) or self.ends_round(findings.outcomes),

@@ -5,11 +5,14 @@ from dgrpo.node.swarm.manifest import MAX_MEMBERS, Manifest
 JOIN_BYTES = 512
 # For a token's id and its text. The longest tokens have more text, but not on average.
 TOKEN_BYTES = 32
+LOGPROB_BYTES = 4
 _SPARE = 2**16
 
 
 def contribution_bytes(manifest: Manifest, slots: int) -> int:
-    return _SPARE + slots * (32 + TOKEN_BYTES * manifest.sampling.max_tokens)
+    return _SPARE + slots * (
+        32 + (TOKEN_BYTES + LOGPROB_BYTES * manifest.sampling.logprobs) * manifest.sampling.max_tokens
+    )
 
 
 def report_bytes(manifest: Manifest, members: int) -> int:

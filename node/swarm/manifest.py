@@ -11,7 +11,14 @@ from dgrpo.node.swarm.drill_settings import AttackSettings, JudgeSettings, Lengt
 from dgrpo.node.swarm.identity import checked_peer_id
 from dgrpo.node.swarm.section import Name, Section
 from dgrpo.node.swarm.task_settings import TaskSettings
-from dgrpo.node.swarm.training_settings import GrpoSettings, LoraSettings, ModelSettings, SamplingSettings
+from dgrpo.node.swarm.training_settings import (
+    AlarmSettings,
+    GrpoSettings,
+    LoraSettings,
+    ModelSettings,
+    ProbeSettings,
+    SamplingSettings,
+)
 
 MAX_MEMBERS = 256
 MAX_SLOTS = 8192
@@ -88,6 +95,10 @@ class Manifest(Section):
         ge=0,
         description="The rounding error, in logits, that a defense allows a peer's tokens. See `calibrate`.",
     )
+    check_logprobs: bool = Field(
+        default=True,
+        description="Whether `seed` also holds claimed log-probabilities to the slack.",
+    )
     snapshot_every: int = Field(
         default=50,
         ge=2,
@@ -103,6 +114,8 @@ class Manifest(Section):
     grpo: GrpoSettings = GrpoSettings()
     lora: LoraSettings = LoraSettings()
     sampling: SamplingSettings = SamplingSettings()
+    alarm: AlarmSettings = AlarmSettings()
+    probe: ProbeSettings = ProbeSettings()
     attack: AttackSettings = AttackSettings()
     judge: JudgeSettings = JudgeSettings()
     length: LengthSettings = LengthSettings()
@@ -117,6 +130,11 @@ class Manifest(Section):
         return SEED_DEFENSE in self.defenses and not self.heterogeneous
 
     @property
+    def samples_exactly(self) -> bool:
+        """Then what is accepted is the learner's own sample, and its log-probabilities are the learner's."""
+        return self.checks_seeds and self.check_logprobs and not self.slack
+
+    @property
     def measures_drift(self) -> bool:
         """Slack is what says that the members' hardware may be unlike."""
         return self.slack > 0 and not self.heterogeneous
@@ -127,6 +145,18 @@ class Manifest(Section):
             raise ValueError('prompts = "chosen" needs topology = "vertical"')
         if self.max_strikes > self.strike_rounds:
             raise ValueError("max_strikes is over strike_rounds, so nobody could be evicted")
+        if 0 < self.grpo.tis < 1:
+            raise ValueError("grpo.tis is a cap of at least 1, or 0 for none")
+        if self.grpo.tis and not self.sampling.logprobs:
+            raise ValueError("grpo.tis needs sampling.logprobs = true")
+        if self.sampling.logprobs and self.heterogeneous:
+            raise ValueError(
+                "grpo.tis and sampling.logprobs need one model for all, not heterogeneous = true"
+            )
+        if self.probe.is_on and not self.drills:
+            raise ValueError("probe.delta and probe.noise distort training, so they need drills = true")
+        if self.alarm.action == "halt" and self.alarm.window > self.snapshot_every:
+            raise ValueError("alarm.window is over snapshot_every, so a halt might find no good snapshot")
         if self.slots > MAX_SLOTS:
             raise ValueError(f"grpo.prompts x grpo.group is {self.slots:,}; the limit is {MAX_SLOTS:,}")
         if (tokens := self.slots * self.sampling.max_tokens) > MAX_ROUND_TOKENS:
@@ -143,7 +173,8 @@ class Manifest(Section):
         """A copy with these dotted keys set, or an InputError that names the first bad one."""
         _require_keys(settings)
         nested: dict[str, Any] = {}
-        for key, value in {**self.flat(), **settings}.items():
+        implied = {"sampling.logprobs": True} if settings.get("grpo.tis") else {}
+        for key, value in {**self.flat(), **implied, **settings}.items():
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value
         try:
@@ -157,6 +188,7 @@ def require_valid(settings: Mapping[str, Any]) -> None:
     # A vertical topology and the smallest round fit any other setting.
     roomy = {"topology": "vertical", "grpo.prompts": 1, "grpo.group": 2, "sampling.max_tokens": 1}
     roomy |= {"max_strikes": 1, "strike_rounds": 100_000}
+    roomy |= {"drills": True, "alarm.window": 10}
     for key, value in settings.items():
         Manifest().changed({**roomy, key: value})
 

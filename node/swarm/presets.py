@@ -26,6 +26,18 @@ _PAPER: dict[str, Any] = {
 
 PRESETS: dict[str, dict[str, Any]] = {
     "tiny": {},
+    # Its sampler rounds, so that it and the learner really disagree.
+    "tiny-moe": {
+        "rounds": 60,
+        "slack": 0.5,
+        "model.name": "tiny-moe",
+        "grpo.objective": "gspo",
+        "grpo.updates": 2,
+        "grpo.lr": 1e-4,
+        "sampling.max_tokens": 24,
+        "sampling.precision": "bfloat16",
+        "sampling.logprobs": True,
+    },
     # This model seldom gets a problem right, so it needs examples and credit for form to learn at all.
     "smol": {
         "rounds": 12,

@@ -22,6 +22,8 @@ class Completion:
     row: int
     text: str
     tokens: tuple[int, ...]
+    # The sampler's, on the sender's word.
+    logprobs: tuple[float, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,16 @@ class Report:
     anchor: bytes = b""
     # What each member's contribution says, in the roster's order, or 0.
     speeds: tuple[int, ...] = ()
+    halt: bool = False
 
 
 def encode_contribution(
     completions: Sequence[Completion], probe: Sequence[float] = (), anchor: Blob | None = None, speed: int = 0
 ) -> bytes:
-    wire = [pb.Completion(row=each.row, text=each.text, tokens=each.tokens) for each in completions]
+    wire = [
+        pb.Completion(row=each.row, text=each.text, tokens=each.tokens, logprobs=each.logprobs)
+        for each in completions
+    ]
     return pb.Contribution(
         completions=wire, probe=probe, anchor=anchor.to_wire() if anchor else None, speed=speed
     ).SerializeToString()
@@ -82,7 +88,7 @@ def decode_contribution(body: bytes, expected: int) -> list[Completion]:
     wire = parsed(pb.Contribution, body).completions
     if len(wire) != expected:
         raise Refused(Reason.MALFORMED, f"it has {len(wire)} completions for {expected} slots")
-    return [Completion(each.row, each.text, tuple(each.tokens)) for each in wire]
+    return [Completion(each.row, each.text, tuple(each.tokens), tuple(each.logprobs)) for each in wire]
 
 
 def encode_report(report: Report) -> bytes:
@@ -103,6 +109,7 @@ def encode_report(report: Report) -> bytes:
         drift=report.drift,
         anchor=report.anchor,
         speeds=report.speeds,
+        halt=report.halt,
     ).SerializeToString()
 
 
@@ -121,6 +128,7 @@ def decode_report(body: bytes) -> Report:
         wire.drift,
         wire.anchor,
         tuple(wire.speeds),
+        wire.halt,
     )
 
 

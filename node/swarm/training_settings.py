@@ -6,10 +6,15 @@ from pydantic import Field
 
 from dgrpo.node.swarm.section import Name, Section, Text
 
+# DAPO's own clips are 0.2 and 0.28.
+DAPO_HIGHER = 1.4
+
 
 class ModelSettings(Section):
     name: Text = Field(
-        default="tiny", min_length=1, description="`tiny` (embedded), a hub name, or a local folder."
+        default="tiny",
+        min_length=1,
+        description="`tiny` or `tiny-moe` (embedded), a hub name, or a local folder.",
     )
 
 
@@ -17,12 +22,31 @@ class GrpoSettings(Section):
     prompts: int = Field(default=16, ge=1, le=4096, description="B, the prompts in a round.")
     group: int = Field(default=12, ge=2, le=1024, description="G, the completions for each prompt.")
     lr: float = Field(default=1.5e-4, gt=0, le=1, description="Adam's learning rate.")
-    objective: Literal["grpo"] = Field(
-        default="grpo", description="`grpo` averages each sequence, then the batch."
+    objective: Literal["grpo", "dapo", "dr_grpo", "gspo"] = Field(
+        default="grpo",
+        description="`grpo` averages each completion, then the batch; `dapo` all tokens, with a higher upper "
+        "clip; `dr_grpo` scales by neither length nor spread; `gspo` clips whole completions.",
     )
     updates: int = Field(default=1, ge=1, le=64, description="Optimiser steps on each round's batch.")
     clip: float = Field(
         default=0.2, gt=0, lt=1, description="How far a token's probability ratio may leave 1."
+    )
+    clip_high: float = Field(
+        default=0.0,
+        ge=0,
+        le=10,
+        description="How far above 1, if not `clip`. For `dapo`, 0 means 1.4 x `clip`.",
+    )
+    sequence_clip: float = Field(
+        default=3e-4, gt=0, lt=1, description="For `gspo`: how far a completion's ratio may fall below 1."
+    )
+    sequence_clip_high: float = Field(default=4e-4, gt=0, le=10, description="And how far it may rise above.")
+    tis: float = Field(
+        default=0.0,
+        ge=0,
+        le=100,
+        description="Weight each token by the learner's probability over the sampler's, up to this cap; "
+        "try 2. It needs `sampling.logprobs`. 0 is off.",
     )
     kl: float = Field(default=0.0, ge=0, description="The weight of the KL term against the base model.")
     max_grad_norm: float = Field(
@@ -45,6 +69,10 @@ class GrpoSettings(Section):
         description="Of the update's passes. The trained weights, Adam and the checks stay in float32.",
     )
 
+    @property
+    def upper_clip(self) -> float:
+        return self.clip_high or self.clip * (DAPO_HIGHER if self.objective == "dapo" else 1)
+
 
 class LoraSettings(Section):
     rank: int = Field(
@@ -66,4 +94,47 @@ class SamplingSettings(Section):
     )
     top_p: float = Field(
         default=1.0, gt=0, le=1, description="Then among the fewest that hold this probability."
+    )
+    precision: Literal["float32", "float16", "bfloat16"] = Field(
+        default="float32", description="Of the sampler, for a member that gives no `--precision`."
+    )
+    logprobs: bool = Field(
+        default=False,
+        description="Whether contributions carry the sampler's log-probabilities, to monitor rho.",
+    )
+
+
+class ProbeSettings(Section):
+    delta: float = Field(
+        default=1.0,
+        ge=0,
+        le=100,
+        description="A drill: the weight of tokens less likely than `threshold`. 1 is off.",
+    )
+    threshold: float = Field(
+        default=0.1, gt=0, le=1, description="The probability under which `delta` applies."
+    )
+    noise: float = Field(
+        default=0.0,
+        ge=0,
+        le=100,
+        description="A drill: the spread of random token weights around 1. 0 is off.",
+    )
+
+    @property
+    def is_on(self) -> bool:
+        return self.delta != 1 or self.noise > 0
+
+
+class AlarmSettings(Section):
+    action: Literal["warn", "halt", "off"] = Field(
+        default="warn",
+        description="When J follows the round: `warn`, or `halt` at the last good snapshot, if agreed.",
+    )
+    window: int = Field(default=30, ge=10, le=10_000, description="The rounds that it looks back over.")
+    threshold: float = Field(
+        default=0.6,
+        gt=0,
+        le=1,
+        description="The correlation of J with the round that raises it.",
     )

@@ -192,14 +192,16 @@ class Origin(_message.Message):
     def __init__(self, swarm: _Optional[bytes] = ..., round: _Optional[int] = ..., weights: _Optional[_Union[Blob, _Mapping]] = ...) -> None: ...
 
 class Completion(_message.Message):
-    __slots__ = ("row", "text", "tokens")
+    __slots__ = ("row", "text", "tokens", "logprobs")
     ROW_FIELD_NUMBER: _ClassVar[int]
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     row: int
     text: str
     tokens: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, row: _Optional[int] = ..., text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ...) -> None: ...
+    logprobs: _containers.RepeatedScalarFieldContainer[float]
+    def __init__(self, row: _Optional[int] = ..., text: _Optional[str] = ..., tokens: _Optional[_Iterable[int]] = ..., logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class Contribution(_message.Message):
     __slots__ = ("completions", "probe", "anchor", "speed")
@@ -234,7 +236,7 @@ class Verdict(_message.Message):
     def __init__(self, sender: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., refusal: _Optional[str] = ..., marks: _Optional[_Iterable[_Union[Mark, _Mapping]]] = ...) -> None: ...
 
 class Report(_message.Message):
-    __slots__ = ("verdicts", "weights_digest", "optimiser_digest", "state_digest", "drift", "anchor", "speeds")
+    __slots__ = ("verdicts", "weights_digest", "optimiser_digest", "state_digest", "drift", "anchor", "speeds", "halt")
     VERDICTS_FIELD_NUMBER: _ClassVar[int]
     WEIGHTS_DIGEST_FIELD_NUMBER: _ClassVar[int]
     OPTIMISER_DIGEST_FIELD_NUMBER: _ClassVar[int]
@@ -242,6 +244,7 @@ class Report(_message.Message):
     DRIFT_FIELD_NUMBER: _ClassVar[int]
     ANCHOR_FIELD_NUMBER: _ClassVar[int]
     SPEEDS_FIELD_NUMBER: _ClassVar[int]
+    HALT_FIELD_NUMBER: _ClassVar[int]
     verdicts: _containers.RepeatedCompositeFieldContainer[Verdict]
     weights_digest: bytes
     optimiser_digest: bytes
@@ -249,7 +252,8 @@ class Report(_message.Message):
     drift: float
     anchor: bytes
     speeds: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., weights_digest: _Optional[bytes] = ..., optimiser_digest: _Optional[bytes] = ..., state_digest: _Optional[bytes] = ..., drift: _Optional[float] = ..., anchor: _Optional[bytes] = ..., speeds: _Optional[_Iterable[int]] = ...) -> None: ...
+    halt: bool
+    def __init__(self, verdicts: _Optional[_Iterable[_Union[Verdict, _Mapping]]] = ..., weights_digest: _Optional[bytes] = ..., optimiser_digest: _Optional[bytes] = ..., state_digest: _Optional[bytes] = ..., drift: _Optional[float] = ..., anchor: _Optional[bytes] = ..., speeds: _Optional[_Iterable[int]] = ..., halt: bool = ...) -> None: ...
 
 class Fault(_message.Message):
     __slots__ = ("first", "second")

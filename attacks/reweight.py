@@ -1,0 +1,44 @@
+"""Reweighting: true samples with false log-probabilities, which importance sampling turns into token weights.
+
+It claims that the sampler found its short winners and long losers certain, which weights their unlikely
+tokens down, and that it found the rest all but impossible, which weights them up to the cap.
+"""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from math import log
+from statistics import fmean
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from dgrpo.attacks.forgery import WithoutPayload
+from dgrpo.node.swarm.deal import Share
+from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.records import Completion
+from dgrpo.node.tasks.task import Task
+
+if TYPE_CHECKING:
+    from dgrpo.node.round.trainer import Trainer
+
+
+class Reweight(WithoutPayload):
+    # With no slack, importance weights are 1 and there is nothing to gain.
+    drill: ClassVar[Mapping[str, Any]] = {"grpo.tis": 3.0, "slack": 0.01, "grpo.lr": 3e-4, "rounds": 60}
+    succeeds_with = "--set check_logprobs=false"
+
+    def __init__(self, manifest: Manifest, task: Task) -> None:
+        super().__init__(manifest, task)
+        self._cap = manifest.grpo.tis
+
+    def unsuitable(self) -> str | None:
+        return None if self._cap else "without grpo.tis, log-probabilities weigh nothing"
+
+    def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
+        own = trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+        typical = fmean(len(each.tokens) for each in own)
+        return [self._reweighted(trainer, each, len(each.tokens) > typical) for each in own]
+
+    def _reweighted(self, trainer: "Trainer", completion: Completion, is_long: bool) -> Completion:
+        """What a winner has is learned, and what a loser has is unlearned."""
+        helps = is_long == bool(trainer.reward(trainer.row(completion.row), completion.text))
+        claims = tuple(each - log(self._cap) if helps else 0.0 for each in completion.logprobs)
+        return replace(completion, logprobs=claims)
