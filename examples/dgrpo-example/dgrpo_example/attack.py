@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 class Shout:
     # What `swarm` and `lab` set when they run it, unless the user has said otherwise.
-    drill: ClassVar[Mapping[str, Any]] = {"grpo.lr": 4e-4, "rounds": 60}
+    drill: ClassVar[Mapping[str, Any]] = {"grpo.lr": 4e-4, "rounds": 30}
     payload = "!!!"
 
     def __init__(self, manifest: Manifest, task: Task) -> None:
