@@ -6,9 +6,11 @@ from itertools import chain, count, islice
 from statistics import fmean
 
 from dgrpo.node.doctor.findings import Example, Finding, failure, ok, warning
+from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import round_slots
 from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.task_settings import CUSTOM
 
 # Fractions: of the groups that should have unequal rewards, and of the completions that may be cut off.
 ENOUGH_SPREAD = 0.2
@@ -75,15 +77,25 @@ def _spread(groups: Sequence[Group], manifest: Manifest) -> Finding:
         remedy = "use harder rows in task.data, and check that the prompt does not give the answer away"
     elif max(rewards) <= manifest.task.form_credit and not varied:
         detail = f"all {len(rewards)} completions are wrong"
-        remedy = (
-            "compare the example with its answer. If the form is off, set task.examples or task.form_credit; "
-            "if the rows are too hard, use easier task.data or a stronger model.name"
-        )
+        remedy = _if_all_wrong(manifest)
     kind = "little" if varied else "no"
     finding = warning(
         "rewards", f"{kind} reward spread, so {kind} signal for GRPO: {detail}", remedy, **figures
     )
     return finding.model_copy(update={"example": shown})
+
+
+def _if_all_wrong(manifest: Manifest) -> str:
+    if manifest.model.name in EMBEDDED:
+        return (
+            f"{manifest.model.name} knows only its own sums; for other rows name a --model, "
+            "such as HuggingFaceTB/SmolLM2-135M-Instruct"
+        )
+    own = "task.answer_in, task.reward, " if manifest.task.name == CUSTOM else ""
+    return (
+        f"compare the example with its answer. If the form is off, set {own}task.examples or "
+        "task.form_credit; if the rows are too hard, use easier task.data or a stronger model.name"
+    )
 
 
 def _cut_off(samples: Sequence[Sample], manifest: Manifest) -> Finding:
