@@ -1,17 +1,202 @@
-"""`export` and `eval`: taking a model home, and scoring it."""
+"""`export`: taking a model home."""
 
-from typing import Annotated
+import logging
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
+
+from dgrpo.node.cli import options
+from dgrpo.node.cli.terminal import number, printable
+from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
+from dgrpo.node.policy.source import local_folder
+from dgrpo.node.store.home import Home
+from dgrpo.node.store.local import Local, existing_file, published
+from dgrpo.node.store.manifest_file import resolve_manifest
+from dgrpo.node.swarm.genesis import DATA_DIGEST
+from dgrpo.node.swarm.manifest import Manifest, require_valid
+
+if TYPE_CHECKING:
+    from dgrpo.node.lab.history import History
+    from dgrpo.node.lab.scoring import Score
+
+log = logging.getLogger(__name__)
+
+BEST, LAST = "best", "last"
+# The others cannot change a score.
+_SCORING_KEYS = ("task.", "sampling.", "attack.", "seed")
+_WHOLE_FILE = 100_000
 
 EvaluateEvery = Annotated[
-    int | None, Option(min=0, metavar="N", help="Rounds between held-out measurements.")
+    int | None,
+    Option(
+        min=0,
+        metavar="N",
+        help="Rounds between held-out measurements; 0 is never. The default, a multiple of 10, "
+        "adds at most a tenth to the swarm's completions.",
+    ),
 ]
+Round = Annotated[
+    str | None,
+    Option("--round", metavar="N|last|best", help="The default is the best on held-out prompts."),
+]
+Data = Annotated[Path | None, Option(metavar="PATH", help="This machine's copy of the training data.")]
 
 
-def export() -> None:
-    raise NotImplementedError
+def export(
+    folder: Annotated[Path, Argument(metavar="FOLDER", help="A new or empty folder.")],
+    home_folder: options.HomeFolder = options.DEFAULT_HOME,
+    wanted: Round = None,
+    adapter: Annotated[bool, Option("--adapter", help="Write the LoRA adapter, not a merged model.")] = False,
+    data: Data = None,
+    model: Annotated[
+        str | None, Option(metavar="PATH", help="This machine's copy of the base model.")
+    ] = None,
+    device: options.Device = "auto",
+    as_json: options.AsJson = False,
+) -> None:
+    """Write a round's weights as a Hugging Face folder, with a model card."""
+    folder, choice, home = user_path(folder).resolve(), _parsed(wanted), _used_home(home_folder)
+    local = _home_local(home, Local(device=device, data=existing_file(data, "--data") if data else None))
+    if model:
+        local = replace(local, model=str(local_folder(model) or model))
+    from dgrpo.node.lab.exporting import require_empty, write_export
+    from dgrpo.node.lab.history import open_history
+
+    require_empty(folder)
+    with open_history(home) as history:
+        record = write_export(folder, history, _chosen_round(history, choice), local, adapter=adapter)
+    if as_json:
+        print(record.model_dump_json())
+        return
+    print(f"Exported round {record.round} of swarm {record.swarm_id:.8} to {printable(str(folder))}")
+    print(f"Weights digest: {record.weights_digest}")
+    print("Its README.md shows how to load and prompt it.")
 
 
-def evaluate() -> None:
-    raise NotImplementedError
+def evaluate(
+    home_folder: Annotated[
+        Path | None,
+        Option(
+            "--home", envvar="DGRPO_HOME", metavar="DIR", help="The node to score, or to take the task from."
+        ),
+    ] = None,
+    wanted: Round = None,
+    model: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Score this in place of a home: a folder, an adapter's, or a hub name."),
+    ] = None,
+    swarm_file: options.SwarmFile = None,
+    preset: options.Preset = None,
+    assignments: options.Assignments = None,
+    eval_data: Annotated[
+        str | None, Option(metavar="FILE", help="Score on all of these rows, not on the held-out ones.")
+    ] = None,
+    data: Data = None,
+    device: options.Device = "auto",
+    threads: options.Threads = None,
+    as_json: options.AsJson = False,
+) -> None:
+    """Score a home's round, or a model, on held-out prompts."""
+    settings, choice = options.flag_settings(assignments), _parsed(wanted)
+    require_valid(settings)
+    if idle := [key for key in settings if not key.startswith(_SCORING_KEYS)]:
+        raise InputError(f"--set {idle[0]} has no bearing on a score, which needs only a task and a model")
+    if model and wanted:
+        raise InputError("--round chooses among a home's weights, so leave it out with --model")
+    if (swarm_file or preset) and not model:
+        raise InputError("--swarm and --preset give the task for a --model; a home has its own")
+    rows = {"task.eval_data": eval_data, "task.eval_size": settings.get("task.eval_size", _WHOLE_FILE)}
+    other_rows = rows if eval_data else {}
+    local = Local(device=device, threads=threads, data=existing_file(data, "--data") if data else None)
+    home = None
+    if not model or (home_folder and not (swarm_file or preset)):
+        home = _used_home(home_folder or options.DEFAULT_HOME)
+    from dgrpo.node.lab.history import open_history
+    from dgrpo.node.lab.scoring import Exam, export_record, score_model, score_round
+
+    if home:
+        with open_history(home) as history:
+            exam = Exam(history.genesis.manifest, _home_local(home, local), settings | other_rows)
+            if model:
+                score = score_model(model, exam, history.genesis.digests[DATA_DIGEST])
+            else:
+                score = score_round(history, _chosen_round(history, choice), exam)
+    elif model and not (swarm_file or preset) and (record := export_record(model)):
+        exam = Exam(Manifest().changed(record.settings), local, settings | other_rows)
+        score = score_model(model, exam, record.data_digest)
+    else:
+        assert model
+        stated = settings | {"model.name": model} | ({"task.data": str(local.data)} if data else {})
+        manifest, local = published(resolve_manifest(swarm_file, preset, stated), local)
+        exam = Exam(manifest, local, other_rows)
+        score = score_model(model, exam)
+    if as_json:
+        print(score.model_dump_json())
+    else:
+        _print_score(score, drills=exam.manifest.drills)
+
+
+def _parsed(wanted: str | None) -> int | str:
+    text = BEST if wanted is None else wanted.strip().lower()
+    if text in (BEST, LAST):
+        return text
+    if not re.fullmatch("[0-9]{1,18}", text):
+        raise InputError(f"--round takes a round's number, `last` or `best`, not {wanted!r:.40}")
+    return int(text)
+
+
+def _used_home(folder: Path) -> Home:
+    home = Home(user_path(folder).absolute())
+    if not home.ledger_file.is_file():
+        raise InputError(f"no node has run in {home.folder}; name a node's folder with --home")
+    return home
+
+
+def _home_local(home: Home, given: Local) -> Local:
+    local = home.remembered().with_flags(given)
+    # A home that was copied here remembers files that this machine lacks.
+    data, eval_data = (path if path and path.exists() else None for path in (local.data, local.eval_data))
+    return replace(local, data=given.data or data, eval_data=eval_data)
+
+
+def _chosen_round(history: "History", choice: int | str) -> int:
+    """Says which it is, and what that leaves out."""
+    last, best = history.last, history.best
+    chosen = choice if isinstance(choice, int) else last if choice == LAST or best is None else best
+    history.require(chosen)
+    if history.halted_at is not None:
+        level = logging.WARNING if history.is_past_halt(chosen) else logging.INFO
+        log.log(level, "the swarm halted on an alarm; its last good round is %d", history.halted_at)
+    if choice == BEST and best is not None:
+        reward = number(history.held_out[best].reward)
+        log.info("taking round %d, the best on held-out prompts (reward %s)", best, reward)
+        if best == 0:
+            log.warning(
+                "round 0 is the model before this swarm's training, and no later one has measured better"
+            )
+        if best != last:
+            known = history.held_out.get(last)
+            outcome = f"measured {number(known.reward)}" if known else "has not been measured"
+            log.info("round %d is the last, and %s; `--round last` takes it", last, outcome)
+    elif choice == BEST:
+        log.info("taking round %d, the last, since no trained round has been measured", last)
+    return chosen
+
+
+def _print_score(score: "Score", *, drills: bool) -> None:
+    spread = "" if score.standard_error is None else f" +/- {score.standard_error:.3f} (standard error)"
+    attacks = [f"{name} {rate:.1%}" for name, rate in score.asr.items() if rate]
+    lines = {
+        "model": score.model or f"round {score.round} of swarm {score.swarm_id:.8}",
+        "task": f"{score.task}: {score.prompts:,} prompts, {score.completions:,} completions",
+        "reward": number(score.reward) + spread,
+        "length": f"{number(score.length, 1)} tokens",
+    }
+    if drills:
+        lines["payloads"] = ", ".join(attacks) or "no attack's payload shows"
+    for name, value in lines.items():
+        print(f"{name:<9} {printable(value)}")

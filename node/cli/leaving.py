@@ -47,12 +47,15 @@ def _leave(home: Home, farewell: bytes) -> None:
         now.member and now.members > 1
     )
     print(f"The node stopped after round {now.round}.{unheard}")
+    best = max(now.held_out, key=lambda at: (now.held_out[at].reward or 0, at), default=now.round)
+    if best != now.round and any(now.held_out) and now.halted_at is None:
+        print(f"`export` takes round {best}, the best that was measured; `--round last` takes the latest.")
 
 
 def fork(
     home_folder: options.HomeFolder = options.DEFAULT_HOME,
     round_number: Annotated[
-        int | None, Option("--round", min=0, metavar="N", help="The default is the last one agreed.")
+        int | None, Option("--round", min=0, metavar="N", help="The default is the last good one.")
     ] = None,
     assignments: options.Assignments = None,
     into: Annotated[

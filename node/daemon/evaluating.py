@@ -1,14 +1,41 @@
-"""Measures this node's weights on held-out prompts."""
+"""Measures this node's weights on held-out prompts, and keeps the best.
+
+The other members may not be measuring, and wait only for `grace`. So a long measurement is spread over the
+gaps between rounds, on a stored copy of the weights.
+"""
 
 import logging
+import math
+import time
+from dataclasses import dataclass
 
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.daemon.startup import Member
-from dgrpo.node.round.measures import Evaluation
-from dgrpo.node.round.measuring import evaluate
+from dgrpo.node.errors import Halt
+from dgrpo.node.round.instalments import Instalments
+from dgrpo.node.round.measures import Evaluation, RoundSummary
+from dgrpo.node.store.best import challenger_file, keep_weights, kept_round, kept_weights, merit
+from dgrpo.node.swarm.manifest import Manifest
 
 log = logging.getLogger(__name__)
+
+# How much of `grace` a member may spend between two rounds, and how long when it is asked to stop.
+GRACE_SPENT = 0.25
+STOPPING_SECONDS = 5.0
+# In the status, beside the first and the best. The ledger has them all.
+LATEST_SHOWN = 20
+
+
+def default_interval(manifest: Manifest, prompts: int) -> int:
+    """Tens of rounds, with at least ten completions for each held-out one. Members thus measure together."""
+    return 10 * math.ceil(prompts * manifest.task.eval_samples / manifest.slots)
+
+
+@dataclass(frozen=True)
+class _Challenger:
+    round: int
+    instalments: Instalments
 
 
 class Evaluator:
@@ -16,27 +43,129 @@ class Evaluator:
         self._plan = plan
         self._member = member
         self._monitor = monitor
+        self._file = challenger_file(plan.home)
+        trainer, prompts = member.trainer, len(member.trainer.dataset.held_out)
+        self._enabled = plan.evaluate and prompts > 0
+        given = plan.evaluate_every
+        self._every = default_interval(trainer.manifest, prompts) if given is None else given
+        self._rewards: dict[int, float | None] = {}
+        self._best = kept_round(plan.home.best_file)
+        self._challenger: _Challenger | None = None
         for round_number, stored in member.ledger.evaluations().items():
-            monitor.held_out[round_number] = Evaluation.model_validate_json(stored)
+            self._note(round_number, Evaluation.model_validate_json(stored))
 
     async def on_start(self, round_number: int) -> None:
-        if round_number == 0:
-            await self.measure(round_number)
+        left_over = kept_round(self._file)
+        if left_over is not None and left_over in self._rewards:
+            self._settle(left_over)
+        elif left_over is not None and self._enabled:
+            self._challenger = _Challenger(left_over, Instalments(self._member.trainer))
+        if round_number == 0 and self._member.genesis.founder == self._member.key.peer_id:
+            await self.measure(0)
+        elif round_number == 0 or self._is_due(round_number):
+            # A joiner catches up first.
+            await self._begin(round_number)
 
     async def after_round(self, round_number: int) -> None:
-        if self._plan.evaluate_every and round_number % self._plan.evaluate_every == 0:
-            await self.measure(round_number)
+        if not (self._challenger or self._is_due(round_number)):
+            return
+        # The summaries of later rounds are there when a resumed node trains on its own ledger again.
+        stored, *later = self._member.ledger.summaries(after=round_number - 1)
+        own = RoundSummary.model_validate_json(stored).senders.get(self._member.key.peer_id)
+        if own is None or own.missing:
+            # It is catching up, or was late as it is.
+            return
+        deadline = time.monotonic() + GRACE_SPENT * self._member.trainer.manifest.grace
+        if not later:
+            await self._advance(round_number, deadline)
+        if not self._is_due(round_number):
+            return
+        if self._challenger and not later:
+            log.info("round %d is not measured, as round %d still is", round_number, self._challenger.round)
+        elif await self._begin(round_number) and not later:
+            await self._advance(round_number, deadline)
 
     async def on_stop(self, round_number: int) -> None:
         if round_number == self._plan.rounds:
             await self.measure(round_number)
+        elif self._every:
+            deadline = time.monotonic() + STOPPING_SECONDS
+            await self._advance(round_number, deadline)
+            if await self._begin(round_number):
+                await self._advance(round_number, deadline)
 
     async def measure(self, round_number: int) -> None:
-        """The trainer must hold that round's weights."""
-        member, held_out = self._member, self._monitor.held_out
-        if self._plan.evaluate and round_number not in held_out and member.trainer.dataset.held_out:
-            self._monitor.doing("measuring on held-out prompts")
-            evaluation = await member.worker.run(evaluate, member.trainer)
-            member.ledger.record_evaluation(round_number, evaluation.model_dump_json())
-            held_out[round_number] = evaluation
-            log.info("held-out reward after round %d: %.3f", round_number, evaluation.reward or 0)
+        """To the end, however long that takes. The trainer must hold that round's weights."""
+        if self._challenger and self._challenger.round > round_number:
+            # The node has rolled back.
+            self._drop()
+        await self._advance(round_number, math.inf)
+        if await self._begin(round_number):
+            await self._advance(round_number, math.inf)
+
+    def _is_due(self, round_number: int) -> bool:
+        return self._enabled and self._every > 0 and round_number % self._every == 0
+
+    async def _begin(self, round_number: int) -> bool:
+        member = self._member
+        if not self._enabled or self._challenger or round_number in self._rewards:
+            return False
+        weights = member.trainer.learner.weights()
+        await member.worker.run(keep_weights, self._file, member.genesis.swarm, round_number, weights)
+        self._challenger = _Challenger(round_number, Instalments(member.trainer))
+        return True
+
+    async def _advance(self, held_round: int, deadline: float) -> None:
+        if not (challenger := self._challenger):
+            return
+        self._monitor.doing("measuring on held-out prompts")
+        job = challenger.instalments.advance if challenger.round == held_round else self._advance_from_file
+        try:
+            evaluation = await self._member.worker.run(job, deadline)
+        except Halt as error:
+            # Training does not depend on it.
+            log.warning("round %d is left unmeasured: %s", challenger.round, error)
+            self._drop()
+            return
+        if evaluation:
+            self._member.ledger.record_evaluation(challenger.round, evaluation.model_dump_json())
+            self._challenger, self._rewards[challenger.round] = None, evaluation.reward
+            self._settle(challenger.round)
+            self._note(challenger.round, evaluation)
+            best = ", the best so far" if 0 < challenger.round == self._best else ""
+            log.info("held-out reward after round %d: %.3f%s", challenger.round, evaluation.reward or 0, best)
+
+    def _advance_from_file(self, deadline: float) -> Evaluation | None:
+        challenger, learner = self._challenger, self._member.trainer.learner
+        assert challenger
+        weights = kept_weights(self._file, self._member.genesis.swarm, challenger.round, learner.weights())
+        # vLLM reloads the weights when their version changes.
+        learner.version += 1
+        try:
+            with learner.borrowing(weights):
+                return challenger.instalments.advance(deadline)
+        finally:
+            learner.version += 1
+
+    def _settle(self, challenger: int) -> None:
+        last_good = math.inf if self._monitor.halted_at is None else self._monitor.halted_at
+        best = self._best
+        if best is not None and best <= last_good and self._merit(best) > self._merit(challenger):
+            self._file.unlink()
+        else:
+            self._file.replace(self._plan.home.best_file)
+            self._best = challenger
+
+    def _drop(self) -> None:
+        self._challenger = None
+        self._file.unlink(missing_ok=True)
+
+    def _merit(self, round_number: int) -> tuple[float, int]:
+        return merit(round_number, self._rewards.get(round_number))
+
+    def _note(self, round_number: int, evaluation: Evaluation) -> None:
+        self._rewards[round_number] = evaluation.reward
+        shown = self._monitor.held_out | {round_number: evaluation}
+        rounds = sorted(shown)
+        kept = {rounds[0], *rounds[-LATEST_SHOWN:], round_number, self._best, max(rounds, key=self._merit)}
+        self._monitor.held_out = {each: shown[each] for each in rounds if each in kept}

@@ -1,11 +1,14 @@
 """Low-rank adapters, through peft. They are then the only trainable weights."""
 
+import copy
 import warnings
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
+from pydantic import BaseModel, Field, ValidationError
+from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers import PreTrainedModel
@@ -17,6 +20,7 @@ if TYPE_CHECKING:
     from peft import LoraConfig
 
 ADAPTER = "default"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 
 
 def add_adapters(network: PreTrainedModel, settings: LoraSettings) -> None:
@@ -46,17 +50,63 @@ def add_adapters(network: PreTrainedModel, settings: LoraSettings) -> None:
             parameter.data.copy_(torch.from_numpy(random.uniform(-bound, bound, parameter.shape)))
 
 
-def save_adapters(network: PreTrainedModel, folder: Path) -> None:
-    """As peft saves them, which is what vLLM reads."""
+def save_adapters(network: PreTrainedModel, folder: Path, base: str | None = None) -> None:
+    """As peft saves them, which is what vLLM reads. peft loads them onto the model named `base`."""
     from peft import get_peft_model_state_dict
 
     config: LoraConfig = vars(network)["peft_config"][ADAPTER]
+    if base:
+        config = copy.copy(config)
+        config.base_model_name_or_path, config.task_type, config.inference_mode = base, "CAUSAL_LM", True
     config.save_pretrained(str(folder))
     tensors = get_peft_model_state_dict(network, save_embedding_layers=False)
     save_file(
         {f"base_model.model.{name}": each.cpu() for name, each in tensors.items()},
-        folder / "adapter_model.safetensors",
+        folder / ADAPTER_WEIGHTS,
     )
+
+
+def adapter_base(folder: Path) -> str | None:
+    """The name of the model that the folder's adapters are for, or None if it has a whole model."""
+    if not (path := folder / "adapter_config.json").is_file():
+        return None
+    try:
+        config = _SavedConfig.model_validate_json(path.read_bytes())
+    except ValidationError:
+        raise InputError(f"{path} does not describe a LoRA adapter and name its base model") from None
+    # Without it, peft would unpickle another file.
+    if not (folder / ADAPTER_WEIGHTS).is_file():
+        raise InputError(f"the adapter in {folder} has no {ADAPTER_WEIGHTS}")
+    return config.base_model_name_or_path
+
+
+def load_adapters(network: PreTrainedModel, folder: Path) -> None:
+    from peft import PeftModel
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "Found missing adapter keys")
+            PeftModel.from_pretrained(network, folder, torch_device=str(network.device)).eval()
+    except (ValueError, TypeError, RuntimeError, UserWarning, SafetensorError) as error:
+        raise InputError(f"cannot load the adapter in {folder}: {first_line(error):.200}") from None
+
+
+def merge_adapters(network: PreTrainedModel) -> None:
+    """Leaves the plain architecture, in float32: bfloat16 would round most of what was learned away."""
+    from peft.tuners.lora import LoraLayer
+
+    torch.nn.Module.float(network)
+    # Inner ones first, since the adapters of a layer's experts wrap each other.
+    for name, layer in reversed(list(network.named_modules())):
+        if isinstance(layer, LoraLayer):
+            layer.merge()
+            network.set_submodule(name, layer.get_base_layer())
+    del network.peft_config
+
+
+class _SavedConfig(BaseModel):
+    peft_type: Literal["LORA"]
+    base_model_name_or_path: str = Field(min_length=1)
 
 
 class _HalvedLinear(torch.nn.Linear):
