@@ -2,7 +2,7 @@
 
 import pytest
 from homes import answer, best_round, digests, measured, train
-from nodes import SMALL, agreed_digests, run, run_json, set_flags
+from nodes import SMALL, agreed_digests, run, set_flags
 
 from dgrpo.node.cli.watch import read_status
 from dgrpo.node.daemon import evaluating
@@ -99,25 +99,25 @@ Trainer.sample = sample
 
 
 @pytest.mark.walkthrough
-def test_a_slow_measurer_misses_no_round_beside_members_that_do_not_measure(nodes, tmp_path):
+def test_a_slow_measurer_misses_no_round_beside_members_that_do_not_measure(nodes):
     settings = SMALL | {"min_members": 3, "grace": 12.0, "task.eval_size": 40}
     founder = nodes.start("founder", "--no-evaluate", *set_flags(settings))
     join = ["--join", founder.invite(uses=2)]
     other = nodes.start("other", *join, "--no-evaluate")
-    measurer = nodes.start("measurer", *join, "--evaluate-every", 10, patch=SLOW_MEASURING)
+    measurer = nodes.start("measurer", *join, "--evaluate-every", 1, patch=SLOW_MEASURING)
     measurer.until(lambda status: any(status.held_out))
-    reached = measurer.status().round
-    running = run_json("export", tmp_path / "model", "--home", measurer.home, "--round", reached)
-    assert running["weights_digest"] == agreed_digests([founder, other, measurer])[reached]
+    assert len(agreed_digests([founder, other, measurer])) > 2
     assert not any(tally.missing for each in founder.summaries().values() for tally in each.senders.values())
     assert "`--round last` takes the latest" in run("pause", "--home", measurer.home).stdout
     assert measurer.finish().held_out
 
 
 @pytest.mark.walkthrough
-def test_a_paused_node_measures_its_last_round(nodes):
+def test_a_running_node_exports_and_a_paused_one_measures_its_last_round(nodes, cli):
     node = nodes.start("node", "--evaluate-every", 10**6, *set_flags(SMALL | {"task.eval_size": 1}))
     node.until(lambda status: status.round >= 2)
-    assert run("pause", "--home", node.home).returncode == 0
+    exported = answer(cli, "export", "model", "--home", node.home, "--round", 2)
+    assert exported["weights_digest"] == node.summaries()[2].weights_digest
+    assert cli("pause", "--home", node.home)[0] == 0
     status = node.finish()
     assert list(status.held_out) == [0, status.round]

@@ -11,7 +11,7 @@ import torch
 import yaml
 from homes import answer, best_round, digests, measured, train
 from markdown_it import MarkdownIt
-from nodes import set_flags
+from nodes import SMALL, set_flags
 from trainers import random_model, small_trainer, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
@@ -238,6 +238,18 @@ def test_your_own_rows_are_scored_and_those_trained_on_are_counted(cli, tmp_path
     )
     assert answer(cli, "eval", "--model", "model", "--eval-data", "other.jsonl")["length"] == other["length"]
     assert "use --eval-data" in cli("eval", "--model", "model", "--data", "other.jsonl")[2]
+
+
+def test_a_custom_tasks_card_has_its_prompt_and_its_manifest_gives_the_nodes_figure(cli, tmp_path):
+    rows = [f"{first},{first + 2}" for first in range(1, 41)]
+    (tmp_path / "sums.csv").write_text("\n".join(["question,answer", *rows]))
+    task = {"task.name": "custom", "task.data": "sums.csv", "task.prompt": "What is {question} + 2?"}
+    home = train(tmp_path / "home", 1, task)
+    answer(cli, "export", "model", "--round", 1)
+    assert "What is YOUR QUESTION + 2?" in code_blocks(Path("model/README.md").read_text())[0]
+    assert cli("init", "swarm.toml", *set_flags(SMALL | task))[0] == 0
+    score = answer(cli, "eval", "--model", "model", "--swarm", "swarm.toml")
+    assert measured(home)[1].model_dump().items() <= score.items()
 
 
 def test_a_peers_text_stays_text_in_the_card(cli, home):

@@ -130,7 +130,9 @@ def evaluate(
         score = score_model(model, exam, record.data_digest)
     else:
         assert model
-        stated = settings | {"model.name": model} | ({"task.data": str(local.data)} if data else {})
+        # A task's wording may depend on the model that its manifest names.
+        stated = settings | ({} if swarm_file or preset else {"model.name": model})
+        stated |= {"task.data": str(local.data)} if data else {}
         manifest, local = published(resolve_manifest(swarm_file, preset, stated), local)
         exam = Exam(manifest, local, other_rows)
         score = score_model(model, exam)

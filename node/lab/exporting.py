@@ -43,7 +43,8 @@ def write_export(folder: Path, history: History, round_number: int, local: Local
             network.save_pretrained(draft)
         _generation_config(trainer).save_pretrained(draft)
         tokenizer.save_pretrained(draft)
-        chat = trainer.task.prompt(replace(trainer.row(0), question=PLACEHOLDER))
+        question = trainer.manifest.task.prompt.replace("{question}", PLACEHOLDER)
+        chat = trainer.task.prompt(replace(trainer.row(0), question=question))
         on_hub = not own_folder and base not in EMBEDDED
         card = model_card(record, chat, on_hub=on_hub, templated=bool(tokenizer.chat_template))
         (draft / "README.md").write_text(card, encoding="utf-8")

@@ -11,11 +11,13 @@ from pydantic import BaseModel
 
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round.measures import Evaluation
+from dgrpo.node.swarm.task_settings import CUSTOM
 from dgrpo.node.tasks.task import Chat
 
 RECORD_FILE = "dgrpo.json"
 
-_RULES = ("model.name", "task.name", "task.data", "defenses", "heterogeneous", "slack", "drills")
+_RULES = ("model.name", "defenses", "heterogeneous", "slack", "drills", "task.name", "task.data")
+_CUSTOM_RULES = ("task.prompt", "task.answer_in", "task.reward")
 
 
 class Record(BaseModel):
@@ -51,6 +53,7 @@ def model_card(record: Record, chat: Chat, *, on_hub: bool, templated: bool) -> 
     )
     form = "LoRA adapter" if record.adapter else "merged LoRA model" if lora else "model"
     training = [key for key in record.settings if key.startswith(("grpo.", "lora.") if lora else "grpo.")]
+    scoring = _CUSTOM_RULES if record.settings["task.name"] == CUSTOM else ()
     paragraphs = [
         f"---\n{header.to_yaml()}\n---",
         f"# Round {record.round} of dgrpo swarm {record.swarm_id:.8}",
@@ -63,7 +66,7 @@ def model_card(record: Record, chat: Chat, *, on_hub: bool, templated: bool) -> 
         _code(_usage(record, chat, templated)),
         "## Training",
         f"`{RECORD_FILE}` has every setting, and `dgrpo-node eval --model FOLDER` measures with them.",
-        _code([f"{key} = {record.settings[key]!r}" for key in (*_RULES, *training)]),
+        _code([f"{key} = {record.settings[key]!r}" for key in (*_RULES, *scoring, *training)]),
     ]
     return "\n\n".join(paragraphs) + "\n"
 

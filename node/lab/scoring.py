@@ -50,13 +50,13 @@ class Exam:
 
     def trainer(self, settings: Mapping[str, Any]) -> Trainer:
         manifest, local = with_settings(self.manifest, self.local, self.changes)
-        if manifest.task.eval_data and local.eval_data is None:
+        if manifest.task.eval_data.startswith(FILE_LABEL) and local.eval_data is None:
+            name = manifest.task.eval_data.removeprefix(FILE_LABEL)
             raise InputError(
-                f"the held-out rows are in {manifest.task.eval_data!r:.100}; "
-                "get a copy and name it with --eval-data"
+                f"the held-out rows are in {name!r:.100}; get a copy and name it with --eval-data"
             )
-        if manifest.task.data.startswith(FILE_LABEL) and local.data is None:
-            # Held-out rows of their own need no training rows.
+        if manifest.task.data.startswith(FILE_LABEL) and local.data is None and not manifest.task.examples:
+            # Held-out rows of their own need no training rows, unless those supply the worked examples.
             local = replace(local, data=local.eval_data)
         # Nothing is checked or trained.
         manifest = manifest.changed({"defenses": [], "grpo.kl": 0.0, **settings})
@@ -83,7 +83,7 @@ class Exam:
     def _seen_in_training(self, trainer: Trainer) -> int | None:
         """By the swarm's own split, since a larger `task.eval_size` takes rows that it trained on."""
         dataset, settings = trainer.dataset, self.manifest.task
-        if settings.data and self.local.data is None:
+        if settings.data.startswith(FILE_LABEL) and self.local.data is None:
             return None
         if trainer.manifest.task != settings:
             task = plugins.load("task", settings.name)(settings)
