@@ -2,21 +2,26 @@
 
 import json
 import logging
-from collections.abc import Mapping
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from rich.console import Group
+from typer import Exit, Option
 
 from dgrpo.node.cli.options import DEFAULT_HOME, AsJson, HomeFolder
-from dgrpo.node.cli.terminal import number, print_table, printable
+from dgrpo.node.cli.terminal import keep_showing, print_json, print_view
+from dgrpo.node.cli.views import peers_view, status_view
+from dgrpo.node.daemon.observing import NoStatus, observe
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.errors import InputError
 from dgrpo.node.net.addresses import is_public
 from dgrpo.node.paths import user_path
-from dgrpo.node.store.home import Home, read_stored
-from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.store.home import Home
+from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.invites import MAX_ADDRESSES, make_invite
 
 log = logging.getLogger(__name__)
@@ -28,74 +33,45 @@ PRIVATE_ADDRESSES = (
 # With these, an invite is within its limit of characters.
 INVITE_ADDRESS_CHARACTERS = 2000
 
+Watch = Annotated[bool, Option("--watch", help="Keep showing it, until Ctrl-C.")]
+Every = Annotated[int, Option(min=1, max=86_400, metavar="SECONDS", help="How often --watch looks.")]
 
-def status(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
-    """Say what a node is doing."""
-    now = read_status(home)
-    if as_json:
-        print(now.model_dump_json(exclude={"peers"}))
+
+def status(
+    home: HomeFolder = DEFAULT_HOME, watch: Watch = False, every: Every = 1, as_json: AsJson = False
+) -> None:
+    """Say whether a node is training, catching up or waiting, and for whom."""
+    fields = {*Status.model_fields, "name"} - {"peers", "evicted_peers"}
+    _show(home, status_view, fields if as_json else None, every if watch else None)
+
+
+def peers(
+    home: HomeFolder = DEFAULT_HOME, watch: Watch = False, every: Every = 1, as_json: AsJson = False
+) -> None:
+    """List the swarm's members, with their accepted and rejected shares, as a node sees them."""
+    fields = {"peers", "evicted_peers", "round", "running", "phase", "evicted"}
+    _show(home, peers_view, fields if as_json else None, every if watch else None)
+
+
+def _show(
+    folder: Path, view: Callable[[Status | NoStatus], Group], json_fields: set[str] | None, every: int | None
+) -> None:
+    home = Home(user_path(folder))
+    if every is None:
+        now = observe(home)
+        if json_fields:
+            print_json(now, include=json_fields)
+        else:
+            print_view(view(now))
+        if isinstance(now, NoStatus) and now.phase == "starting":
+            # A script that polls until this succeeds goes on to use the round, or to invite.
+            raise Exit(InputError.exit_status)
         return
-    liars = f"up to {now.tolerated_liars} may lie" if now.tolerated_liars else "no liar is tolerated below 4"
-    absentees = f"the swarm goes on with up to {now.tolerated_absentees} away, liars included"
-    if not now.tolerated_absentees:
-        absentees = "the swarm waits if any is away"
-    anchors = f"; last anchored in round {now.anchor_round}" if now.anchor_round else ""
-    lines = {
-        "state": now.state,
-        "round": f"{now.round} (reward {number(now.reward)}, length {number(now.length, 1)})",
-        "held-out": ", ".join(f"{number(each.reward)} at round {at}" for at, each in now.held_out.items()),
-        "members": f"{now.members}; {liars}; {absentees}",
-        "drift": "" if now.drift is None else f"{now.drift:.2g}{anchors}",
-        "ledger": f"from round {now.first_round}" if now.first_round else "whole",
-        "evicted": _evictions(now),
-        "weights": now.weights_digest,
-        "peer id": now.peer_id,
-        "swarm id": now.swarm_id,
-        "addresses": ", ".join(now.addresses),
-        "refused": _counts(now.refused),
-    }
-    for name, value in lines.items():
-        print(f"{name:<10} {printable(value) or '-'}")
-
-
-def peers(home: HomeFolder = DEFAULT_HOME, as_json: AsJson = False) -> None:
-    """List the swarm's members, as a node sees them."""
-    now = read_status(home)
-    if as_json:
-        print(now.model_dump_json(include={"peers", "round", "running", "evicted"}))
-        return
-    headings = (
-        "peer",
-        "link",
-        "ms",
-        "share",
-        "completions",
-        "rejected",
-        "missing",
-        "strikes",
-        "reward",
-        "length",
-        "refused",
-    )
-    rows = [
-        (
-            short(peer.peer_id),
-            peer.link,
-            number(peer.latency_ms, 0),
-            peer.share,
-            peer.completions,
-            peer.rejected,
-            peer.missing,
-            len(peer.strikes),
-            number(peer.reward),
-            number(peer.length, 1),
-            _counts(peer.refused) or "-",
-        )
-        for peer in now.peers
-    ]
-    print_table(headings, rows)
-    if now.evicted:
-        print(f"Evicted: {printable(_evictions(now))}")
+    with suppress(KeyboardInterrupt):
+        while json_fields:
+            print_json(observe(home), include=json_fields)
+            time.sleep(every)
+        keep_showing(lambda: view(observe(home)), every)
 
 
 def invite(
@@ -144,28 +120,7 @@ def _addresses(now: Status) -> dict[PeerId, list[str]]:
 
 
 def read_status(folder: Path) -> Status:
-    home = Home(user_path(folder))
-    now = read_stored(home.status_file, Status)
-    if now is None and home.folder.is_dir() and home.is_running():
-        raise InputError(f"the node in {home.folder} is still starting; its log says what it waits for")
-    if now is None:
-        raise InputError(
-            f"no node has run in {home.folder}; start one with: dgrpo-node start --home {folder}"
-        )
-    running = home.is_running()
-    if running != now.running:
-        now.state = "starting or stopping" if running else "stopped without warning"
-        now.phase = "starting" if running else "stopped"
-    now.running = running
-    now.phase = now.phase if running else "stopped"
-    for peer in [] if running else now.peers:
-        peer.link, peer.latency_ms = "this node" if peer.me else "unknown", None
+    now = observe(Home(user_path(folder)))
+    if isinstance(now, NoStatus):
+        raise InputError(now.state)
     return now
-
-
-def _evictions(now: Status) -> str:
-    return ", ".join(f"{short(peer)} in round {at}" for peer, at in now.evicted.items())
-
-
-def _counts(counts: Mapping[str, int]) -> str:
-    return ", ".join(f"{count} {reason}" for reason, count in sorted(counts.items()))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
-from dgrpo.node.daemon.status import PeerStatus, Phase, Status
+from dgrpo.node.daemon.status import EVICTED, THIS_NODE, PeerStatus, Phase, Status
 from dgrpo.node.net.network import Network
 from dgrpo.node.round.measures import Alarm, Evaluation, RoundSummary, Tally, total
 from dgrpo.node.store.files import replacing
@@ -77,7 +77,8 @@ class Monitor:
             self.write(running=True)
             waited = time.monotonic() - self._since
             if waited >= self._remind_after:
-                log.info("%s, for %.0f s now", self._describe(), waited)
+                fields = {"event": "waiting", "seconds": round(waited)}
+                log.info("%s, for %.0f s now", self._describe(), waited, extra={"fields": fields})
                 self._remind_after += min(self._remind_after, LONGEST_SILENCE)
             await asyncio.sleep(WRITE_EVERY)
 
@@ -147,6 +148,7 @@ class Monitor:
             alarm=self._alarm,
             halted_at=self.halted_at,
             waiting_for=[peer for peer in self._gossip.links if phase == "waiting" and short(peer) in state],
+            waited_seconds=time.monotonic() - self._since if phase == "waiting" else None,
             swarm_round=self._swarm_round() if phase == "catching up" else None,
             evicted_peers=[self._peer(peer) for peer in evicted[-EVICTED_SHOWN:]],
         )
@@ -154,9 +156,9 @@ class Monitor:
     def _peer(self, peer: PeerId) -> PeerStatus:
         link, tally = self._gossip.links.get(peer), self._totals.get(peer, Tally())
         if peer in self._inbox.chain.roster.evicted:
-            state = "evicted"
+            state = EVICTED
         elif peer == self._inbox.me:
-            state = "this node"
+            state = THIS_NODE
         else:
             state = (link.trouble or ("connected" if link.height else "")) if link else ""
         return PeerStatus(

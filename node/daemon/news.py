@@ -2,6 +2,7 @@
 
 import logging
 
+from dgrpo.node.round.measures import RoundSummary, total
 from dgrpo.node.swarm.blocks import Block
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.identity import PeerId, short
@@ -15,28 +16,59 @@ def announce(chain: Chain, block: Block, following: Chain, me: PeerId) -> None:
         return "this node" if peer == me else short(peer)
 
     round_number, roster = chain.height.round, following.roster
+
+    def tell(level: int, event: str, peer: PeerId | None, message: str, **more: object) -> None:
+        about = {"peer_id": peer, "name": short(peer)} if peer else {}
+        log.log(
+            level, "%s", message, extra={"fields": {"event": event, "round": round_number, **about, **more}}
+        )
+
     for peer, strike in sorted(chain.findings(block).strikes.items()):
-        count = f"{len(roster.strikes[peer])} of {chain.genesis.manifest.max_strikes}"
-        log.warning("%s has strike %s in round %d (%s)", name(peer), count, round_number, strike.cause)
+        count = len(roster.strikes[peer])
+        message = (
+            f"{name(peer)} has strike {count} of {chain.genesis.manifest.max_strikes} in round {round_number}"
+        )
+        tell(
+            logging.WARNING, "strike", peer, f"{message} ({strike.cause})", cause=strike.cause, strikes=count
+        )
     if source := chain.findings(block).anchor:
-        log.info("round %d is anchored on the weights of %s", round_number, name(source))
+        tell(
+            logging.INFO,
+            "anchor",
+            source,
+            f"round {round_number} is anchored on the weights of {name(source)}",
+        )
     if following.refill:
         if following.refill.restarts > chain.progress.restarts:
-            log.warning(
-                "every member has failed round %d; starting over with doubled deadlines", round_number
-            )
+            message = f"every member has failed round {round_number}; starting over with doubled deadlines"
+            tell(logging.WARNING, "restart", None, message)
         heirs = ", ".join(map(name, sorted(following.awaited)))
         slots = sum(map(bool, following.refill.owners))
-        log.info("round %d lacks %d completions; %s will refill them", round_number, slots, heirs)
+        message = f"round {round_number} lacks {slots} completions; {heirs} will refill them"
+        tell(logging.INFO, "refill", None, message, slots=slots)
     leavers = {leave.signer for leave in block.leaves}
     for peer in sorted(set(chain.members) ^ set(following.members)):
         if peer in roster.evicted:
-            log.warning("%s was evicted for cheating in round %d", name(peer), round_number)
+            level, event, what = logging.WARNING, "evicted", "was evicted for cheating"
+        elif peer in roster.members:
+            level, event, what = logging.INFO, "joined", "joined"
+        elif peer in leavers:
+            level, event, what = logging.INFO, "left", "left"
         else:
-            gone = "left" if peer in leavers else "was dropped for missing rounds"
-            log.info(
-                "%s %s in round %d", name(peer), "joined" if peer in roster.members else gone, round_number
-            )
+            level, event, what = logging.INFO, "dropped", "was dropped for missing rounds"
+        tell(level, event, peer, f"{name(peer)} {what} in round {round_number}")
+
+
+def figures_of(summary: RoundSummary) -> dict[str, object]:
+    """What a round's line carries in a JSON log, besides its reward and length."""
+    tally = total(summary.senders.values())
+    return {
+        "members": len(summary.senders),
+        **tally.model_dump(include={"completions", "missing", "rejected", "unscored", "reasons"}),
+        **summary.model_dump(
+            include={"weights_digest", "passes", "loss", "gradient_norm", "stability", "alarm"}
+        ),
+    }
 
 
 def eviction_notice(roster: Roster, me: PeerId) -> str:

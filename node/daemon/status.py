@@ -8,6 +8,8 @@ from dgrpo.node.round.measures import Alarm, Evaluation, Stability
 from dgrpo.node.swarm.identity import PeerId, short
 
 WAITING_TO_JOIN = "waiting to join"
+# Links.
+THIS_NODE, EVICTED = "this node", "evicted"
 
 Phase = Literal["starting", "training", "catching up", "waiting", "stopped"]
 
@@ -99,9 +101,12 @@ class Status(_Named):
     alarm: Alarm | None = None
     # The last good round, if the members have agreed to halt.
     halted_at: int | None = None
-    # The peers that `state` names, while the phase is waiting.
+    # While the phase is waiting: the peers that `state` names, and for how long.
     waiting_for: list[PeerId] = []
+    waited_seconds: float | None = None
     # The round that the others are in, while this node catches up.
     swarm_round: int | None = None
     # The figures of the latest in `evicted`, since `peers` has only members.
     evicted_peers: list[PeerStatus] = []
+    # Its URL, which whoever reads the status fills in.
+    dashboard: str | None = None
