@@ -337,7 +337,9 @@ def test_an_operator_watches_a_swarm_gather_catch_a_cheat_and_lose_a_member(node
     )
 
     (row,) = run_json("peers", "--home", founder.home)["evicted_peers"]
-    assert (row["name"], row["rejected_shares"], len(row["strikes"])) == (name, 3, 3)
+    assert (row["name"], row["accepted_shares"], len(row["strikes"])) == (name, 0, 3)
+    # A share can be rejected on one member's report, and a strike needs two.
+    assert row["rejected_shares"] >= 3
     assert row["reasons"] == {"seed": row["rejected"]}
     last = row["strikes"][-1]
     shown = run("inspect", "--home", founder.home, "--round", last, "--peer", name).stdout

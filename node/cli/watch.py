@@ -120,7 +120,8 @@ def _addresses(now: Status) -> dict[PeerId, list[str]]:
 
 
 def read_status(folder: Path) -> Status:
-    now = observe(Home(user_path(folder)))
+    """However old it is: the health check judges that for itself."""
+    now = observe(Home(user_path(folder)), stale_seconds=float("inf"))
     if isinstance(now, NoStatus):
         raise InputError(now.state)
     return now

@@ -13,7 +13,7 @@ from dgrpo.node.store.onlooking import is_held
 from dgrpo.node.swarm.identity import PeerId, short
 
 # A running node writes its status twice a second.
-STALE_SECONDS = 15.0
+STALE_SECONDS = 30.0
 KILLED = "stopped without warning"
 
 
@@ -29,7 +29,7 @@ class NoStatus(BaseModel):
     addresses: list[str] = []
 
 
-def observe(home: Home) -> Status | NoStatus:
+def observe(home: Home, stale_seconds: float = STALE_SECONDS) -> Status | NoStatus:
     now, running = read_stored(home.status_file, Status), is_held(home)
     if now is None:
         return _without_status(home, running)
@@ -37,7 +37,7 @@ def observe(home: Home) -> Status | NoStatus:
         now.phase, now.state = "stopped", KILLED if now.running else now.state
     elif not now.running:
         now.phase, now.state = "starting", "starting or stopping"
-    elif (silence := time.time() - home.status_file.stat().st_mtime) > STALE_SECONDS:
+    elif (silence := time.time() - home.status_file.stat().st_mtime) > stale_seconds:
         now.phase = "starting"
         now.state = f"no word for {silence:.0f} s; it is loading again after a crash, or is suspended"
     if now.phase in ("starting", "stopped"):
