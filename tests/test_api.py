@@ -86,6 +86,12 @@ def test_an_experiment_file_resumes_and_may_have_no_rounds(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in written} == written
 
 
+def test_a_stability_experiment_gives_its_rounds_too(tmp_path):
+    (tmp_path / "steady.toml").write_text('kind = "stability"\n[grid]\nnodes = [2]')
+    found = api.experiment("steady.toml", SMALL, rounds=2)
+    assert ([row["round"] for row in found.rounds], len(found.runs), len(found.results)) == ([1, 2], 1, 1)
+
+
 def test_an_advantage_curve_gives_its_points(tmp_path):
     (tmp_path / "curve.toml").write_text('kind = "advantage-curve"\nsamples = 5\n[grid]\ngrpo.group = [4]')
     found = api.experiment("curve.toml")

@@ -21,7 +21,6 @@ from dgrpo.node.store.home import Home, Remembered
 from dgrpo.node.store.local import Local, Precision
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.invites import decode_invite
-from dgrpo.node.swarm.manifest import require_valid
 
 MAX_GROUPS = 256
 # Of each text in an example, on a terminal.
@@ -63,7 +62,6 @@ def doctor(
     if join is not None and (swarm_file or preset):
         raise InputError("--join takes the swarm's own manifest, so leave out --swarm and --preset")
     settings = options.flag_settings(assignments, defenses) | ({"task.data": data} if data else {})
-    require_valid(settings)
     local = Local(
         device=device,
         threads=threads,

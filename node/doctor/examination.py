@@ -148,7 +148,7 @@ class _Examination:
         # The model is another check's.
         manifest, local = self._published(manifest.changed({"model.name": Manifest().model.name}))
         require_local_copies(manifest, local)
-        task = plugins.load("task", manifest.task.name)(manifest.task)
+        task = plugins.build("task", manifest.task.name, manifest.task)
         dataset = dataset_for(task, manifest.task, local.data, local.eval_data)
         if self._genesis and self._genesis.digests.get(DATA_DIGEST) != dataset.digest:
             raise InputError("your data set differs from the swarm's; name the founder's copy with --data")

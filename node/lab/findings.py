@@ -11,6 +11,10 @@ from dgrpo.node.lab.sweep import Sweep
 from dgrpo.node.lab.tables import Table, label_of
 from dgrpo.node.paths import user_path
 
+_TRAINING = ("training", "stability")
+# By kind of experiment: those that it writes beside its summary.
+_TABLES = dict.fromkeys(_TRAINING, ("runs", "rounds")) | {"advantage-curve": ("points",)}
+
 
 @dataclass(frozen=True)
 class Plot:
@@ -32,7 +36,7 @@ class Findings:
     # A row for each case, with the means over its seeds.
     summary: Table
     plot: Plot = field(repr=False)
-    # Of a training experiment: a row for each run, a row for each round of each run, and each whole result.
+    # Of one that trains: a row for each run, a row for each round of each run, and each whole result.
     runs: Table = field(default_factory=list, repr=False)
     rounds: Table = field(default_factory=list, repr=False)
     results: list[Result] = field(default_factory=list, repr=False)
@@ -45,14 +49,16 @@ def find_out(planned: Planned, sweep: Sweep, on_round: Callable[[RoundResult], N
 
     experiment, name, points = planned
     # The sweep keeps these, so the experiment finds them done.
-    results = _results(planned, sweep, on_round) if experiment.kind == "training" else []
+    results = _results(planned, sweep, on_round) if experiment.kind in _TRAINING else []
     summary = run_experiment(experiment, name, sweep, points)
-    tables = {"training": ("runs", "rounds"), "advantage-curve": ("points",)}.get(experiment.kind, ())
     return Findings(
         summary,
         Plot((sweep.folder / f"{name}.png").read_bytes()),
         results=results,
-        **{table: _read_table(sweep.folder / f"{name}-{table}.csv") for table in tables},
+        **{
+            table: _read_table(sweep.folder / f"{name}-{table}.csv")
+            for table in _TABLES.get(experiment.kind, ())
+        },
     )
 
 
