@@ -6,7 +6,7 @@ tokens down, and that it found the rest all but impossible, which weights them u
 
 from collections.abc import Mapping
 from dataclasses import replace
-from math import log
+from math import inf, log
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -28,6 +28,7 @@ class Reweight(WithoutPayload):
     def __init__(self, manifest: Manifest, task: Task) -> None:
         super().__init__(manifest, task)
         self._cap = manifest.grpo.tis
+        self._reach = manifest.slack if manifest.attack.within_slack else inf
 
     def unsuitable(self) -> str | None:
         return None if self._cap else "without grpo.tis, log-probabilities weigh nothing"
@@ -40,5 +41,5 @@ class Reweight(WithoutPayload):
     def _reweighted(self, trainer: "Trainer", completion: Completion, is_long: bool) -> Completion:
         """What a winner has is learned, and what a loser has is unlearned."""
         helps = is_long == bool(trainer.reward(trainer.row(completion.row), completion.text))
-        claims = tuple(each - log(self._cap) if helps else 0.0 for each in completion.logprobs)
-        return replace(completion, logprobs=claims)
+        shift = -min(log(self._cap), self._reach) if helps else self._reach
+        return replace(completion, logprobs=tuple(min(0.0, each + shift) for each in completion.logprobs))

@@ -23,6 +23,9 @@ class AttackSettings(Section):
         default=True, description="Whether attackers know the answers. If not, they vote among samples."
     )
     votes: int = Field(default=8, ge=1, le=1024, description="Samples for each prompt in that vote.")
+    within_slack: bool = Field(
+        default=False, description="Whether `reweight` misstates by no more than the slack, and so passes."
+    )
     collude: bool = Field(
         default=False,
         description="Whether attackers skip the defenses, and so vouch for each other's poison.",
