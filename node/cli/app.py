@@ -19,7 +19,7 @@ from dgrpo.node.cli import (
     start,
     watch,
 )
-from dgrpo.node.cli.terminal import printable, show_logs
+from dgrpo.node.cli.terminal import show_error, show_logs
 from dgrpo.node.errors import Halt, InputError
 
 app = typer.Typer(
@@ -63,12 +63,13 @@ def main() -> None:
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-    show_logs()
     try:
+        show_logs()
         app(prog_name="dgrpo-node")
     except (InputError, Halt, OSError) as error:
         cause = (
             f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
         )
-        print(f"error: {printable(str(cause))}", file=sys.stderr)
-        sys.exit(getattr(error, "exit_status", 1))
+        exit_status = getattr(error, "exit_status", 1)
+        show_error(cause, exit_status)
+        sys.exit(exit_status)

@@ -10,7 +10,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from dgrpo.node.cli import options, reach
-from dgrpo.node.cli.start import _following
+from dgrpo.node.cli.following import following
 from dgrpo.node.cli.terminal import printable
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.doctor.findings import Checkup, Finding
@@ -108,7 +108,7 @@ def _for_swarm(
     if genesis and plan.invite and plan.invite.swarm != genesis.swarm:
         raise InputError(f"{plan.home.folder} belongs to another swarm; give this node its own --home")
     if genesis or plan.invite:
-        return _following(plan, genesis, swarm_file, preset, settings, model)
+        return following(plan, genesis, swarm_file, preset, settings, model)
     named = {"model.name": model} if model else {}
     return replace(plan, founding=resolve_manifest(swarm_file, preset, settings | named))
 

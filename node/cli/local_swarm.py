@@ -14,6 +14,7 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from dgrpo.node.cli.terminal import LOG_FORMAT_VARIABLE
 from dgrpo.node.cli.watch import invite_text
 from dgrpo.node.daemon.status import WAITING_TO_JOIN, Status
 from dgrpo.node.errors import Halt, InputError
@@ -62,6 +63,9 @@ class LocalNode:
 
     def was_rightly_evicted(self) -> bool:
         return self.role == "attacker" and (now := self.status()) is not None and now.peer_id in now.evicted
+
+    def has_halted(self) -> bool:
+        return (now := self.status()) is not None and now.halted_at is not None
 
 
 class Cast(BaseModel):
@@ -166,7 +170,9 @@ class LocalSwarm:
             *flags,
             *node.flags,
         ]
-        environment = {name: value for name, value in os.environ.items() if name != "DGRPO_INVITE"}
+        # With these, the nodes would join another swarm, contend for a port, or log what is not read here.
+        withheld = ("DGRPO_INVITE", "DGRPO_DASHBOARD", LOG_FORMAT_VARIABLE)
+        environment = {name: value for name, value in os.environ.items() if name not in withheld}
         with node.log_file.open("ab") as log_file:
             self._log_read[node.name] = log_file.tell()
             process = subprocess.Popen(
@@ -194,7 +200,7 @@ class LocalSwarm:
                 _, marker, warning = line.partition(" warning: ")
                 if marker:
                     log.warning("%s: %s", node.name, warning)
-            if (code := codes[node.name]) and not node.was_rightly_evicted():
+            if (code := codes[node.name]) and not (node.was_rightly_evicted() or node.has_halted()):
                 last = node.log_file.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
                 cause = last.removeprefix("error: ") if code > 0 else f"ended by signal {-code}"
                 raise (InputError if code == 2 else Halt)(f"{node.name}: {cause}")
@@ -216,7 +222,8 @@ class LocalSwarm:
         return whole.decode(errors="replace").splitlines()
 
     def _result(self, data_digest: str) -> Result:
-        nodes, models, rounds = [], {}, self._manifest.rounds
+        halted_at = founder.halted_at if (founder := self._nodes[0].status()) else None
+        nodes, models, rounds = [], {}, self._manifest.rounds if halted_at is None else halted_at
         for node in self._nodes:
             now = node.status()
             if now is None or (now.round != rounds and not node.was_rightly_evicted()):
@@ -233,7 +240,7 @@ class LocalSwarm:
             )
             if node.measures:
                 models[node.model] = ModelResult(before=now.held_out[0], after=now.held_out[rounds])
-        return make_result(self._manifest, data_digest, nodes, models, self._summaries)
+        return make_result(self._manifest, data_digest, nodes, models, self._summaries, halted_at)
 
 
 @contextmanager

@@ -9,7 +9,7 @@ from typer import Option
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.settings import Engine, Memory
-from dgrpo.node.store.local import LocalJudge
+from dgrpo.node.store.local import LocalJudge, data_source
 from dgrpo.node.store.manifest_file import parse_assignments, parse_names
 from dgrpo.node.swarm.manifest import bad_value
 from dgrpo.node.swarm.presets import DEFAULT_PRESET, PRESETS
@@ -58,11 +58,16 @@ AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def flag_settings(
-    assignments: list[str] | None, defenses: str | None = None, rounds: int | None = None
+    assignments: list[str] | None,
+    defenses: str | None = None,
+    rounds: int | None = None,
+    data: str | None = None,
 ) -> dict[str, Any]:
     settings = parse_assignments(assignments or [])
     if defenses is not None:
         settings["defenses"] = parse_names(defenses)
+    if data:
+        settings["task.data"] = data_source(data, "--data")
     return settings if rounds is None else settings | {"rounds": rounds}
 
 

@@ -36,6 +36,9 @@ Models = Annotated[
     str,
     Option("--models", metavar="NAME,...", help="Make the swarm heterogeneous: nodes take these in turn."),
 ]
+Data = Annotated[
+    str | None, Option("--data", metavar="PATH", help="The rows to train on, as a file or hub name.")
+]
 Out = Annotated[Path | None, Option("--out", metavar="DIR", help="Keep the manifest, result and homes here.")]
 
 
@@ -43,6 +46,7 @@ def swarm(
     swarm_file: options.SwarmFile = None,
     preset: options.Preset = None,
     assignments: options.Assignments = None,
+    data: Data = None,
     nodes: Nodes = 4,
     attack: options.AttackName = None,
     attackers: Attackers = 1,
@@ -58,7 +62,7 @@ def swarm(
     as_json: options.AsJson = False,
 ) -> None:
     """Train with real node processes on this machine."""
-    settings = options.flag_settings(assignments, defenses, rounds)
+    settings = options.flag_settings(assignments, defenses, rounds, data)
     scenario = make_scenario(
         swarm_file,
         preset,
@@ -85,6 +89,7 @@ def lab(
     swarm_file: options.SwarmFile = None,
     preset: options.Preset = None,
     assignments: options.Assignments = None,
+    data: Data = None,
     nodes: Nodes = 4,
     attack: options.AttackName = None,
     attackers: Attackers = 1,
@@ -101,7 +106,7 @@ def lab(
     seeds: Annotated[int, Option(min=1, metavar="N", help="Run N seeds, from the manifest's on.")] = 1,
 ) -> None:
     """Train the same swarm in one process, with no network."""
-    settings = options.flag_settings(assignments, defenses, rounds)
+    settings = options.flag_settings(assignments, defenses, rounds, data)
     scenario = make_scenario(
         swarm_file,
         preset,

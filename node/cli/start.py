@@ -4,35 +4,28 @@ import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
 from dgrpo.node import plugins
 from dgrpo.node.cli import dashboards, exporting, options, reach
-from dgrpo.node.cli.terminal import Progress, showing_progress
+from dgrpo.node.cli.following import following
+from dgrpo.node.cli.terminal import LogFormat, Progress, show_logs, showing_progress
 from dgrpo.node.cli.watch import PRIVATE_ADDRESSES, invite_text, is_reachable, read_status
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
-from dgrpo.node.policy.source import local_folder
 from dgrpo.node.round.measures import RoundSummary, total
 from dgrpo.node.store.home import Home, Remembered
 from dgrpo.node.store.ledger import open_ledger
-from dgrpo.node.store.local import Local, Precision, data_source, published, with_copy
+from dgrpo.node.store.local import Local, Precision, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.invites import decode_invite
-from dgrpo.node.swarm.manifest import require_valid
-from dgrpo.node.swarm.task_settings import AUTO, CUSTOM, TaskSettings
-from dgrpo.node.tasks.hub import hub_name
 
 log = logging.getLogger(__name__)
-
-# Each node names its own files, and `rounds` binds nobody, so these cannot contradict a swarm.
-_OWN_KEYS = ("task.data", "task.eval_data", "rounds")
 
 
 def start(
@@ -82,16 +75,18 @@ def start(
     evaluate: Annotated[bool, Option(help="Measure on held-out prompts, and keep the best weights.")] = True,
     evaluate_every: exporting.EvaluateEvery = None,
     dashboard: dashboards.Address = None,
+    log_format: Annotated[
+        LogFormat | None, Option(help="`json` logs one object a line, as DGRPO_LOG_FORMAT=json does.")
+    ] = None,
 ) -> None:
     """Run a node: found a swarm, join one, or resume the one in its home."""
+    show_logs(log_format)
     if join is not None and (swarm_file or preset):
         raise InputError("--join takes the swarm's own manifest, so leave out --swarm and --preset")
     invite = None if join is None else decode_invite(join)
     if attack:
         plugins.require("attack", attack)
-    settings = options.flag_settings(assignments, defenses)
-    if data:
-        settings["task.data"] = data_source(data, "--data")
+    settings = options.flag_settings(assignments, defenses, data=data)
 
     home = Home(user_path(home_folder).absolute())
     with home.locked():
@@ -124,7 +119,7 @@ def start(
         )
         home.leave_file.unlink(missing_ok=True)
         if genesis or invite:
-            plan = _following(plan, genesis, swarm_file, preset, settings, model)
+            plan = following(plan, genesis, swarm_file, preset, settings, model)
         else:
             manifest = resolve_manifest(
                 swarm_file, preset, settings | ({"model.name": model} if model else {})
@@ -139,52 +134,6 @@ def start(
 def _stored_genesis(home: Home) -> Genesis | None:
     with open_ledger(home.ledger_file) as ledger:
         return ledger.genesis()
-
-
-def _following(
-    plan: Plan,
-    genesis: Genesis | None,
-    swarm_file: Path | None,
-    preset: str | None,
-    settings: dict[str, Any],
-    model: str | None,
-) -> Plan:
-    """A plan for a swarm whose rules are fixed: flags may only repeat them, or name this machine's files."""
-    require_valid(settings)
-    stated = resolve_manifest(swarm_file, preset, settings).flat() if swarm_file or preset else settings
-    expected = {key: value for key, value in stated.items() if key not in _OWN_KEYS}
-    if model or ("model.name" in stated and local_folder(stated["model.name"])):
-        # A copy is judged by its digests, whatever it is called.
-        expected.pop("model.name", None)
-    if genesis:
-        for key in _settled_at_founding(expected, genesis.manifest.task) - settings.keys():
-            del expected[key]
-
-    local = plan.home.remembered().with_flags(plan.local) if genesis else plan.local
-    for key in filter(stated.get, ("task.data", "task.eval_data")):
-        source = data_source(stated[key], key)
-        if hub_name(source):
-            expected[key] = source
-        else:
-            local = with_copy(local, key, source)
-    # Only a flag changes these, since in a heterogeneous swarm they are this member's own.
-    if "defenses" in settings:
-        local = replace(local, defenses=tuple(settings["defenses"]))
-    if name := model or settings.get("model.name"):
-        local = replace(local, model=str(local_folder(name) or name))
-    plan = replace(plan, local=local, expected=expected)
-    if genesis:
-        plan.require_fit(genesis.manifest)
-    return plan
-
-
-def _settled_at_founding(stated: dict[str, Any], task: TaskSettings) -> set[str]:
-    """Defaults that gave way to the founder's data or model, so that the same file or preset still fits."""
-    settled = {
-        "task.name": {stated.get("task.name"), task.name} == {TaskSettings().name, CUSTOM},
-        "task.instruction": (stated.get("task.instruction"), task.instruction) == (AUTO, ""),
-    }
-    return set(filter(settled.get, settled))
 
 
 def _run(plan: Plan) -> None:

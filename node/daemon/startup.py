@@ -117,7 +117,7 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
 def _show_rules(manifest: Manifest) -> None:
     """Joining is consent to them, and the founder wrote them."""
     rules = manifest.flat()
-    shown = ("model.name", "task.name", "defenses", "slack", "admission", "drills")
+    shown = ("model.name", "task.name", "task.data", "defenses", "slack", "admission", "drills")
     log.info("this swarm has %s", ", ".join(f"{key} = {json.dumps(rules[key]):.100}" for key in shown))
 
 

@@ -65,8 +65,8 @@ def make_scenario(
     if attack and not manifest.drills:
         raise InputError(NO_DRILLS)
     if attack:
-        task = plugins.load("task", manifest.task.name)(manifest.task)
-        require_suitable(attack, plugins.load("attack", attack)(manifest, task))
+        task = plugins.build("task", manifest.task.name, manifest.task)
+        require_suitable(attack, plugins.build("attack", attack, manifest, task))
     if models and not manifest.heterogeneous:
         raise InputError("--models needs heterogeneous = true")
     if manifest.min_members > nodes:

@@ -23,6 +23,7 @@ from dgrpo.node.store.local import Local, Precision, require_local_copies
 from dgrpo.node.swarm.genesis import DATA_DIGEST
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.tasks.dataset import Dataset, dataset_for
+from dgrpo.node.tasks.legibility import illegibility
 from dgrpo.node.tasks.task import Task
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ HALF = (Precision.FLOAT16, Precision.BFLOAT16)
 def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     """Call it on the thread that will compute, since the thread count is set for the caller."""
     require_local_copies(manifest, local)
-    task: Task = plugins.load("task", manifest.task.name)(manifest.task)
+    task: Task = plugins.build("task", manifest.task.name, manifest.task)
     dataset = dataset_for(task, manifest.task, local.data, local.eval_data)
     name = local.model or manifest.model.name
     # More threads only slow an embedded model down, and its members then round alike.
@@ -53,6 +54,8 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
         local.judge,
         manifest.length,
     )
+    if warning := illegibility(task, dataset.training, model.tokenizer):
+        log.warning("%s", warning)
     longest = _longest_text(manifest, task, dataset, model)
     # Where rho can only be 1, a claim's last digits would make the weights depend on who sampled.
     weighting = Weighting(0.0 if manifest.samples_exactly else manifest.grpo.tis, manifest.probe)
@@ -67,8 +70,8 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
         learner,
         _sampler(manifest, local, engine, folder, learner, longest),
         digests=model_digests(folder, model) | {DATA_DIGEST: dataset.digest},
-        defenses={name: plugins.load("defense", name)(context) for name in defenses},
-        attacks={name: plugins.load("attack", name)(manifest, task) for name in plugins.installed("attack")},
+        defenses={name: plugins.build("defense", name, context) for name in defenses},
+        attacks={name: plugins.build("attack", name, manifest, task) for name in plugins.installed("attack")},
     )
 
 

@@ -1,0 +1,63 @@
+"""What flags mean to a node that joins or resumes a swarm."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from dgrpo.node.daemon.plan import Plan
+from dgrpo.node.policy.source import local_folder
+from dgrpo.node.store.local import data_source, with_copy
+from dgrpo.node.store.manifest_file import resolve_manifest
+from dgrpo.node.swarm.genesis import Genesis
+from dgrpo.node.swarm.manifest import require_valid
+from dgrpo.node.swarm.task_settings import AUTO, CUSTOM, TaskSettings
+from dgrpo.node.tasks.hub import hub_name
+
+# Each node names its own files, and `rounds` binds nobody, so these cannot contradict a swarm.
+_OWN_KEYS = ("task.data", "task.eval_data", "rounds")
+
+
+def following(
+    plan: Plan,
+    genesis: Genesis | None,
+    swarm_file: Path | None,
+    preset: str | None,
+    settings: dict[str, Any],
+    model: str | None,
+) -> Plan:
+    """A plan for a swarm whose rules are fixed: flags may only repeat them, or name this machine's files."""
+    require_valid(settings)
+    stated = resolve_manifest(swarm_file, preset, settings).flat() if swarm_file or preset else settings
+    expected = {key: value for key, value in stated.items() if key not in _OWN_KEYS}
+    if model or ("model.name" in stated and local_folder(stated["model.name"])):
+        # A copy is judged by its digests, whatever it is called.
+        expected.pop("model.name", None)
+    if genesis:
+        for key in _settled_at_founding(expected, genesis.manifest.task) - settings.keys():
+            del expected[key]
+
+    local = plan.home.remembered().with_flags(plan.local) if genesis else plan.local
+    for key in filter(stated.get, ("task.data", "task.eval_data")):
+        source = data_source(stated[key], key)
+        if hub_name(source):
+            expected[key] = source
+        else:
+            local = with_copy(local, key, source)
+    # Only a flag changes these, since in a heterogeneous swarm they are this member's own.
+    if "defenses" in settings:
+        local = replace(local, defenses=tuple(settings["defenses"]))
+    if name := model or settings.get("model.name"):
+        local = replace(local, model=str(local_folder(name) or name))
+    plan = replace(plan, local=local, expected=expected)
+    if genesis:
+        plan.require_fit(genesis.manifest)
+    return plan
+
+
+def _settled_at_founding(stated: dict[str, Any], task: TaskSettings) -> set[str]:
+    """Defaults that gave way to the founder's data or model, so that the same file or preset still fits."""
+    settled = {
+        "task.name": {stated.get("task.name"), task.name} == {TaskSettings().name, CUSTOM},
+        "task.instruction": (stated.get("task.instruction"), task.instruction) == (AUTO, ""),
+    }
+    return set(filter(settled.get, settled))
