@@ -14,12 +14,13 @@ from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.swarm.blocks import Commit, encode_vote, make_block
 from dgrpo.node.swarm.chain import Chain
-from dgrpo.node.swarm.genesis import make_genesis
+from dgrpo.node.swarm.genesis import DATA_DIGEST, make_genesis
 from dgrpo.node.swarm.identity import short
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.messages import Kind, digest_of
 from dgrpo.node.swarm.records import Completion, Mark, Report, Verdict, encode_contribution, encode_report
 from dgrpo.node.swarm.states import state_digest
+from dgrpo.node.tasks.rows import read_rows, rows_digest
 
 CHEAT = KEYS[3].peer_id
 SETTINGS = {"grpo.prompts": 2, "grpo.group": 4, "task.name": "gsm8k", "snapshot_every": 2}
@@ -51,10 +52,12 @@ def play_pass(ledger, chain, body, verdict):
 def played(tmp_path):
     """Fills the `cli` fixture's home. `found` is the node's own finding on the cheat's first completion."""
 
-    def play(body=b"", verdict=None, found=None, rejected=0, rounds=1, settings=None):
+    def play(body=b"", verdict=None, found=None, rejected=0, rounds=1, settings=None, digests=None):
         home = Home(tmp_path / "home")
         home.folder.mkdir()
-        genesis = make_genesis(Manifest().changed(SETTINGS | (settings or {})), KEYS[0].peer_id, {})
+        genesis = make_genesis(
+            Manifest().changed(SETTINGS | (settings or {})), KEYS[0].peer_id, digests or {}
+        )
         chain = Chain.founded(genesis)
         with open_ledger(home.ledger_file) as ledger:
             ledger.found(genesis)
@@ -222,3 +225,21 @@ def test_a_real_home_gives_its_questions_and_is_not_written_to(cli, tmp_path):
     rewards = [each["reward"] for each in told["completions"]]
     assert sum(rewards) / len(rewards) == json.loads((home / "status.json").read_text())["reward"]
     assert "take " not in cli("inspect", "--no-questions")[1]
+
+
+def test_questions_come_from_the_nodes_own_file_while_it_is_the_swarms(cli, played, tmp_path):
+    data = tmp_path / "rows.csv"
+    data.write_text("question,answer\n" + "".join(f"what is {n}?,#### {n}\n" for n in range(20)))
+    digests = {DATA_DIGEST: rows_digest(read_rows(data))}
+    home = played(
+        saying("x", row=999), {"refusal": "shape"}, None, 2, 1, {"task.data": "file:rows.csv"}, digests
+    )
+    home.remember(data=data)
+    out = cli("inspect")[1]
+    assert "(row 7): what is " in out and "(row 999)\n" in out
+
+    data.write_text(data.read_text().replace("what", "which"))
+    code, out, errors = cli("inspect")
+    assert code == 0 and "(row 7)\n" in out and "no longer the swarm's" in errors
+    data.unlink()
+    assert cli("inspect")[0] == 0 and cli("inspect", "--questions")[0] == 2

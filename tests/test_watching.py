@@ -18,9 +18,12 @@ from rich.console import Console
 
 from dgrpo.node.cli.terminal import Progress
 from dgrpo.node.cli.views import headline
+from dgrpo.node.daemon.news import figures_of
 from dgrpo.node.daemon.status import Status
+from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
+from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.store.local import Reach
 from dgrpo.node.swarm.identity import Key, short
 
@@ -298,6 +301,19 @@ def test_a_json_log_has_nothing_but_objects():
     assert (refusal["level"], refusal["message"]) == ("warning", f"refused {HOSTILE}")
     assert "ValueError: why" in lost["traceback"] and "old" in old["message"]
     assert (error["level"], error["message"], error["exit_status"]) == ("error", HOSTILE, 2)
+
+
+def test_a_rounds_line_carries_its_figures(home):
+    with open_ledger(home.ledger_file) as ledger:
+        (summary,) = map(RoundSummary.model_validate_json, ledger.summaries(after=1))
+    script = f"""
+from dgrpo.node.cli.terminal import LogFormat, Progress, show_logs
+show_logs(LogFormat.JSON)
+Progress(None, live=False).round(2, 0.5, 9.0, "", **{figures_of(summary)!r})
+"""
+    line = json.loads(subprocess.run([sys.executable, "-P", "-c", script], capture_output=True).stderr)
+    assert (line["members"], line["completions"], line["rejected"]) == (2, 8, 0)
+    assert (line["weights_digest"], line["gradient_norm"]) == (summary.weights_digest, summary.gradient_norm)
 
 
 def test_a_plain_log_escapes_and_another_format_is_refused():

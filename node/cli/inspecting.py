@@ -27,6 +27,8 @@ log = logging.getLogger(__name__)
 # Every line of a completion starts with this, so none can pass for a verdict or a mark.
 _GUTTER = "    | "
 _FAILING = "bold white on red"
+# Data files up to this size load in a moment.
+CHEAP_BYTES = 2_000_000
 
 
 def inspect(
@@ -40,7 +42,7 @@ def inspect(
     prompt: Annotated[int | None, Option(min=0, metavar="N", help="Only this prompt's, from 0.")] = None,
     rejected: Annotated[bool, Option("--rejected", help="Only the rejected ones.")] = False,
     questions: Annotated[
-        bool | None, Option(help="Load the data set for its questions. By default, only the embedded one.")
+        bool | None, Option(help="Load the data set for its questions. By default, only a small one.")
     ] = None,
     as_json: AsJson = False,
 ) -> None:
@@ -55,9 +57,10 @@ def inspect(
     manifest = genesis.manifest
     if prompt is not None and prompt >= manifest.grpo.prompts:
         raise InputError(f"--prompt {prompt}: a round has prompts 0 to {manifest.grpo.prompts - 1}")
-    is_embedded = manifest.task.name == "arithmetic" and not manifest.task.data
-    if questions or (questions is None and is_embedded):
+    if questions:
         _add_questions(told, home, genesis)
+    elif questions is None:
+        _add_questions_if_cheap(told, home, genesis)
 
     heading, sender = _heading(told), None if peer is None else _sender_called(peer, told)
     told.shares = [each for each in told.shares if sender in (None, each.sender)]
@@ -78,8 +81,20 @@ def inspect(
         log.info(
             "a heterogeneous swarm agrees on no rewards, so its ledger has none; `peers` shows their means"
         )
-    if questions is None and any(each.question is None for each in told.completions):
-        log.info("--questions loads the data set, and shows each prompt's question")
+
+
+def _add_questions_if_cheap(told: Transcript, home: Home, genesis: Genesis) -> None:
+    """Never from the hub. A home that was copied without its data can still be inspected."""
+    task, local = genesis.manifest.task, home.remembered()
+    files = [path for named, path in [(task.data, local.data), (task.eval_data, local.eval_data)] if named]
+    is_local = bool(task.data) or task.name == "arithmetic"
+    try:
+        if is_local and all(path and path.stat().st_size <= CHEAP_BYTES for path in files):
+            _add_questions(told, home, genesis)
+        else:
+            log.info("--questions loads the data set, and shows each prompt's question")
+    except (InputError, OSError) as error:
+        log.warning("the questions are left out: %s", error)
 
 
 def _add_questions(told: Transcript, home: Home, genesis: Genesis) -> None:
@@ -89,9 +104,7 @@ def _add_questions(told: Transcript, home: Home, genesis: Genesis) -> None:
     task = plugins.load("task", settings.name)(settings)
     dataset = dataset_for(task, settings, remembered.data, remembered.eval_data)
     if dataset.digest != genesis.digests[DATA_DIGEST]:
-        raise InputError(
-            f"the rows of {remembered.data or 'the task'} are no longer the swarm's; try --no-questions"
-        )
+        raise InputError(f"the rows of {remembered.data or 'the task'} are no longer the swarm's")
     for each in told.completions:
         # A rejected contribution may name any row.
         if 0 <= each.row < len(dataset.training):

@@ -59,7 +59,11 @@ class Monitor:
     def names(self, peers: Iterable[PeerId]) -> str:
         """Each peer, with the reason if it cannot be reached."""
         troubles = {peer: link.trouble for peer, link in self._gossip.links.items() if link.trouble}
-        return ", ".join(short(peer) + (f" ({troubles[peer]})" if peer in troubles else "") for peer in peers)
+        return ", ".join(
+            (THIS_NODE if peer == self._inbox.me else short(peer))
+            + (f" ({troubles[peer]})" if peer in troubles else "")
+            for peer in peers
+        )
 
     def count(self, summary: RoundSummary) -> None:
         # A resumed node applies again the rounds since its checkpoint.
