@@ -123,7 +123,9 @@ class Evaluator:
         try:
             evaluation = await self._member.worker.run(job, deadline)
         except Halt as error:
-            # Training does not depend on it.
+            if deadline == math.inf and challenger.round == held_round:
+                raise
+            # Training does not depend on one that is made on the side.
             log.warning("round %d is left unmeasured: %s", challenger.round, error)
             self._drop()
             return

@@ -28,14 +28,15 @@ class History:
         self.home = home
         self.genesis = genesis
         self._ledger = ledger
+        chain = ledger.chain(genesis)
         # The last good round, if the members have agreed to halt.
-        self.halted_at = _halted_at(home)
+        self.halted_at = _reported_halt(home) if chain.halted_at is None else chain.halted_at
         self.held_out = {
             at: Evaluation.model_validate_json(each) for at, each in ledger.evaluations().items()
         }
         # The best weights outlive the pruning of their round.
         self._kept = kept_round(home.best_file)
-        end, first = max(1, ledger.chain(genesis).height.round), ledger.first_round()
+        end, first = max(1, chain.height.round), ledger.first_round()
         self._stored = [at for at, _ in stored_weights(home, ledger.landmarks()) if first - 1 <= at < end]
         self._replayable = range(min(self._stored, default=end) if first else 0, end)
 
@@ -147,11 +148,10 @@ def open_history(home: Home) -> Iterator[History]:
         yield History(home, ledger, genesis)
 
 
-def _halted_at(home: Home) -> int | None:
+def _reported_halt(home: Home) -> int | None:
     try:
         status = read_stored(home.status_file, Status)
-    except InputError as error:
+    except InputError:
         # A power cut can empty that file.
-        log.warning("cannot tell whether the swarm has halted: %s", error)
         return None
     return status.halted_at if status else None
