@@ -13,6 +13,7 @@ from dgrpo.node.cli import dashboards, exporting, options, reach
 from dgrpo.node.cli.following import following
 from dgrpo.node.cli.terminal import LogFormat, Progress, show_logs, showing_progress
 from dgrpo.node.cli.watch import PRIVATE_ADDRESSES, invite_text, is_reachable, read_status
+from dgrpo.node.daemon.news import figures_of
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
@@ -167,4 +168,4 @@ class _Operator:
         for name in ("missing", "rejected", "unscored"):
             more += f"  {name} {getattr(tally, name)}" if getattr(tally, name) else ""
         more += f"  refills {summary.passes - 1}" if summary.passes > 1 else ""
-        self._progress.round(summary.round, tally.reward, tally.length, more)
+        self._progress.round(summary.round, tally.reward, tally.length, more, **figures_of(summary))

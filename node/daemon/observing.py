@@ -9,7 +9,6 @@ from pydantic import BaseModel
 from dgrpo.node.daemon.status import EVICTED, THIS_NODE, Status
 from dgrpo.node.errors import InputError
 from dgrpo.node.store.home import Home, read_stored
-from dgrpo.node.store.onlooking import is_held
 from dgrpo.node.swarm.identity import PeerId, short
 
 # A running node writes its status twice a second.
@@ -30,7 +29,7 @@ class NoStatus(BaseModel):
 
 
 def observe(home: Home, stale_seconds: float = STALE_SECONDS) -> Status | NoStatus:
-    now, running = read_stored(home.status_file, Status), is_held(home)
+    now, running = read_stored(home.status_file, Status), home.is_running()
     if now is None:
         return _without_status(home, running)
     if not running:

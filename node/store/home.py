@@ -1,5 +1,6 @@
 """A node's folder: its key, ledger, checkpoint and status, and the lock that keeps a second node out."""
 
+import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -107,7 +108,7 @@ class Home:
         self.folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
             # `is_running` holds the lock for an instant.
-            held = self._lock().acquire(timeout=1)
+            held = FileLock(self._lock_file).acquire(timeout=1)
         except Timeout:
             raise InputError(
                 f"another node is running in {self.folder}; give this one its own --home"
@@ -116,11 +117,15 @@ class Home:
             yield
 
     def is_running(self) -> bool:
+        """It writes nothing, and its shared lock never makes two onlookers see each other."""
         try:
-            with self._lock().acquire(timeout=0.05):
-                return False
-        except Timeout:
+            with self._lock_file.open("rb") as lock:
+                fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except BlockingIOError:
             return True
+        return False
 
     def key(self) -> Key:
         stored = self.key_file.read_bytes()
@@ -142,8 +147,9 @@ class Home:
         with replacing(self.folder / "local.json") as draft:
             draft.write_text(self.remembered().model_copy(update=changes).model_dump_json(indent=1), "utf-8")
 
-    def _lock(self) -> FileLock:
-        return FileLock(self.folder / "lock")
+    @property
+    def _lock_file(self) -> Path:
+        return self.folder / "lock"
 
 
 def read_stored(path: Path, kind: type[Stored]) -> Stored | None:

@@ -1,6 +1,5 @@
-"""Looks into a home without writing to it, so that it may be read-only, a copy or another user's."""
+"""Reads a ledger without writing beside it, so that its home may be read-only, a copy or another user's."""
 
-import fcntl
 import sqlite3
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
@@ -8,18 +7,6 @@ from contextlib import closing, contextmanager
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import VERSION, Ledger, open_ledger
-
-
-def is_held(home: Home) -> bool:
-    """Whether a process has the home's lock. A shared one never makes two onlookers see each other."""
-    try:
-        with (home.folder / "lock").open("rb") as lock:
-            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except (FileNotFoundError, NotADirectoryError):
-        return False
-    except BlockingIOError:
-        return True
-    return False
 
 
 @contextmanager
