@@ -17,7 +17,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from dgrpo.node.cli import app
-from dgrpo.node.cli.terminal import printable, show_logs
+from dgrpo.node.cli.terminal import show_error, show_logs
 from dgrpo.node.cli.watch import invite_text
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.errors import Finished, InputError
@@ -107,14 +107,14 @@ def _start(*flags: str) -> None:
 
 def main() -> None:
     role, shared, *flags = sys.argv[1:]
-    show_logs()
     try:
+        show_logs()
         if role == "setup":
             setup(Path(shared))
         else:
             {"found": found, "join": join}[role](Path(shared), *flags)
     except InputError as error:
-        print(f"error: {printable(str(error))}", file=sys.stderr)
+        show_error(error, error.exit_status)
         sys.exit(error.exit_status)
 
 
