@@ -316,6 +316,7 @@ def test_only_attacks_that_show_are_drawn(shown):
     read.read_on(shown.home.ledger_file)
     attacks = charts_of(read.rounds, {3: evaluation(0.5, text=0.25, math=0.0, dos=None)}).learning[2]
     assert {line.series.label: line.latest for line in attacks.lines} == {
+        "all others": "0.0%",
         "text": "10.0%",
         "text, held-out": "25.0%",
     }

@@ -69,9 +69,7 @@ def _attacks(rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation]) 
     }
     sums = {name: sum(rate or 0 for side in rates[name] for rate in side.values()) for name in rates}
     seen = sorted(filter(sums.__getitem__, sums), key=sums.__getitem__, reverse=True)
-    if not seen:
-        return [Series("every attack", dict.fromkeys([*rounds, *held_out] if names else (), 0.0), GREEN)]
-    return [
+    drawn = [
         series
         for name, colour in zip(seen, _ATTACK_COLOURS, strict=False)
         for series in (
@@ -79,3 +77,7 @@ def _attacks(rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation]) 
             Series(f"{name}, held-out", rates[name][1], colour, held_out=True),
         )
     ]
+    if len(seen) < len(names) and len(seen) <= len(_ATTACK_COLOURS):
+        never = dict.fromkeys([*rounds, *held_out], 0.0)
+        drawn.insert(0, Series("all others" if seen else "all attacks", never, GREEN))
+    return drawn

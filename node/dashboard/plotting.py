@@ -107,14 +107,14 @@ def chart(
         )
         for group in sorted({group for each in means for group in each}, key=min)
     ]
-    y_ticks = [Tick(y(level), f"{100 * level:g}%" if percent else f"{level:.5g}") for level in levels]
+    y_ticks = [Tick(y(level), f"{100 * level:g}%" if percent else figure(level)) for level in levels]
     return Chart(title, meaning, lines, rounds.ticks(), y_ticks, _stretches(alarms, rounds), readings)
 
 
 def figure(value: float | None) -> str:
     if value is None:
         return "-"
-    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value + 0.0:.3g}"
+    return f"{value:,.0f}" if 100 <= abs(value) < 1e6 else f"{value + 0.0:.3g}".replace("e-0", "e-")
 
 
 def _finite(values: Mapping[int, float | None]) -> dict[int, float]:
