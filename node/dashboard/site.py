@@ -7,8 +7,6 @@ from http import HTTPStatus
 from pathlib import Path
 from threading import Lock
 
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
-
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.dashboard.charts import charts_of
 from dgrpo.node.dashboard.health import Health, health_of
@@ -61,7 +59,7 @@ class Site:
         return Reply(health.model_dump_json() + "\n", "application/json", status)
 
     def _metrics(self) -> Reply:
-        return Reply(metrics_text(*self._look()), CONTENT_TYPE_PLAIN_0_0_4)
+        return Reply(metrics_text(*self._look()), "text/plain; version=0.0.4; charset=utf-8")
 
     def _look(self) -> tuple[Health, Status | None]:
         starting = Health(ok=False, phase="starting", reason="loading; the node's log says what it waits for")
