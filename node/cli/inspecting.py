@@ -15,7 +15,7 @@ from dgrpo.node.cli.options import DEFAULT_HOME, AsJson, HomeFolder
 from dgrpo.node.cli.terminal import number, print_json, printable
 from dgrpo.node.daemon.observing import observe
 from dgrpo.node.errors import InputError
-from dgrpo.node.lab.transcript import SentCompletion, Transcript, read_transcript
+from dgrpo.node.lab.transcript import SentCompletion, Transcript, last_round_with_rejections, read_transcript
 from dgrpo.node.paths import user_path
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.onlooking import reading_ledger
@@ -40,7 +40,9 @@ def inspect(
         str | None, Option(metavar="NAME", help="Only this sender's: its name or peer id, or part of either.")
     ] = None,
     prompt: Annotated[int | None, Option(min=0, metavar="N", help="Only this prompt's, from 0.")] = None,
-    rejected: Annotated[bool, Option("--rejected", help="Only the rejected ones.")] = False,
+    rejected: Annotated[
+        bool, Option("--rejected", help="Only the rejected ones, by default of the last round that has any.")
+    ] = False,
     questions: Annotated[
         bool | None, Option(help="Load the data set for its questions. By default, only a small one.")
     ] = None,
@@ -53,6 +55,8 @@ def inspect(
     with reading_ledger(home) as ledger:
         if (genesis := ledger.genesis()) is None:
             raise InputError(f"the node in {home.folder} has not joined a swarm yet")
+        if rejected and round_number is None:
+            round_number = last_round_with_rejections(ledger)
         told = read_transcript(ledger, genesis, round_number)
     manifest = genesis.manifest
     if prompt is not None and prompt >= manifest.grpo.prompts:
@@ -101,7 +105,7 @@ def _add_questions(told: Transcript, home: Home, genesis: Genesis) -> None:
     from dgrpo.node.tasks.dataset import dataset_for
 
     settings, remembered = genesis.manifest.task, home.remembered()
-    task = plugins.load("task", settings.name)(settings)
+    task = plugins.build("task", settings.name, settings)
     dataset = dataset_for(task, settings, remembered.data, remembered.eval_data)
     if dataset.digest != genesis.digests[DATA_DIGEST]:
         raise InputError(f"the rows of {remembered.data or 'the task'} are no longer the swarm's")

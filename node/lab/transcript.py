@@ -73,6 +73,15 @@ def read_transcript(ledger: Ledger, genesis: Genesis, round_number: int | None) 
     return told
 
 
+def last_round_with_rejections(ledger: Ledger) -> int | None:
+    for stored in reversed(list(ledger.summaries())):
+        # `read_transcript` names a damaged one.
+        with suppress(ValidationError):
+            if (summary := RoundSummary.model_validate_json(stored)).rejections:
+                return summary.round
+    return None
+
+
 def _summary(ledger: Ledger, round_number: int | None) -> RoundSummary:
     first = max(1, ledger.first_round())
     newest = deque(ledger.summaries(after=first - 1), maxlen=1)
