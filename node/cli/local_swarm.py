@@ -15,7 +15,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from dgrpo.node.cli.terminal import LOG_FORMAT_VARIABLE
-from dgrpo.node.cli.watch import invite_text
+from dgrpo.node.cli.watch import invite_text, read_status
 from dgrpo.node.daemon.status import WAITING_TO_JOIN, Status
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.lab.results import (
@@ -111,6 +111,8 @@ class LocalSwarm:
             stack.enter_context(self._running(founder, ["--swarm", str(self._manifest_file)]))
             while (status := founder.status()) is None:
                 self._poll()
+            if dashboard := read_status(founder.home.folder).dashboard:
+                log.info("watch it at %s", dashboard)
             # In the environment, where other users cannot read its secret.
             invite = invite_text(founder.home.folder, status, uses=max(1, len(joiners)))
             for node in joiners:
