@@ -91,8 +91,7 @@ async def _silent(host: Host, peers: Addresses) -> set[PeerId]:
 
     async def answers(peer: PeerId) -> bool:
         try:
-            # Not `dial`, which would also enter the peer's DHT.
-            await host._connect(peer, peers[peer])
+            await host.connect(peer, peers[peer])
         except Unreachable:
             return False
         return True

@@ -91,9 +91,19 @@ class Host:
                 return {each.peer_id.to_base58() for each in await self._p2p.list_peers()}
         return set()
 
+    async def connect(self, peer: PeerId, addresses: Sequence[str]) -> None:
+        """Unlike `dial`, it leaves no trace in the peer's DHT."""
+        try:
+            async with asyncio.timeout(DIAL_TIMEOUT):
+                await self._p2p._client.connect(
+                    PeerID.from_base58(peer), [Multiaddr(each) for each in addresses]
+                )
+        except (*_FAILURES, ValueError, LookupError):
+            raise Unreachable(f"no answer at {', '.join(addresses)}") from None
+
     async def dial(self, peer: PeerId, addresses: Sequence[str]) -> None:
         """Connect, and meet the peer in the DHT. hivemind's own bootstrap gives up at the first failure."""
-        await self._connect(peer, addresses)
+        await self.connect(peer, addresses)
         with suppress(TimeoutError):
             async with asyncio.timeout(DHT_TIMEOUT):
                 # Without `validate`, which would compare the two machines' clocks.
@@ -101,7 +111,7 @@ class Host:
 
     async def reserve(self, relay: PeerId, addresses: Sequence[str]) -> None:
         """Ask a relay to pass on calls. p2pd's own client waits minutes for a choice of four relays."""
-        await self._connect(relay, addresses)
+        await self.connect(relay, addresses)
         reader, writer = await self.open_stream(relay, _RELAY_PROTOCOL)
         reply = b""
         with closing(writer), suppress(*_FAILURES):
@@ -191,15 +201,6 @@ class Host:
 
     async def stop(self) -> None:
         await self._p2p.shutdown()
-
-    async def _connect(self, peer: PeerId, addresses: Sequence[str]) -> None:
-        try:
-            async with asyncio.timeout(DIAL_TIMEOUT):
-                await self._p2p._client.connect(
-                    PeerID.from_base58(peer), [Multiaddr(each) for each in addresses]
-                )
-        except (*_FAILURES, ValueError, LookupError):
-            raise Unreachable(f"no answer at {', '.join(addresses)}") from None
 
 
 @asynccontextmanager
