@@ -313,7 +313,7 @@ def test_any_figures_fit_their_chart(values, percent):
 def test_only_attacks_that_show_are_drawn(shown):
     shown.record(map(summary, (1, 2, 3)))
     read = history.History()
-    read.read_on(shown.home.ledger_file)
+    read.read_on(shown.home)
     attacks = charts_of(read.rounds, {3: evaluation(0.5, text=0.25, math=0.0, dos=None)}).learning[2]
     assert {line.series.label: line.latest for line in attacks.lines} == {
         "all others": "0.0%",

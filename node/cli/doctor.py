@@ -1,6 +1,5 @@
 """`doctor`: whether this machine can run a swarm's manifest."""
 
-import sqlite3
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +13,7 @@ from dgrpo.node.cli.following import following
 from dgrpo.node.cli.terminal import printable
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.doctor.findings import Checkup, Finding
-from dgrpo.node.doctor.subject import Past, Subject, is_running, read_past
+from dgrpo.node.doctor.subject import Past, Subject, read_past
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.store.home import Home, Remembered
@@ -118,9 +117,7 @@ def _subject(home: Home, plan_for: Callable[[Past | None], Plan], *, names_swarm
     past = None
     try:
         past = read_past(home)
-        return Subject(plan_for(past), past, is_running(home))
-    except sqlite3.Error as error:
-        objection: Exception = Halt(f"cannot use the ledger {home.ledger_file}: {error}")
+        return Subject(plan_for(past), past, home.is_running())
     except (InputError, Halt, OSError) as error:
         if past and not names_swarm:
             raise

@@ -1,12 +1,13 @@
 """The ledger's summaries, cut down to what the page shows. Each is read once."""
 
 from collections import deque
-from pathlib import Path
 
 from pydantic import ValidationError
 
 from dgrpo.node.round.measures import Rejection, RoundSummary, total
-from dgrpo.node.store.ledger import damaged, open_ledger
+from dgrpo.node.store.home import Home
+from dgrpo.node.store.ledger import damaged
+from dgrpo.node.store.onlooking import reading_ledger
 from dgrpo.node.swarm.genesis import Genesis
 
 REJECTIONS_SHOWN = 20
@@ -30,8 +31,8 @@ class History:
     def sum_of(self, name: str) -> int:
         return int(sum(figures[name] or 0 for figures in self.rounds.values()))
 
-    def read_on(self, ledger_file: Path) -> None:
-        with open_ledger(ledger_file, writable=False) as ledger:
+    def read_on(self, home: Home) -> None:
+        with reading_ledger(home) as ledger:
             self.genesis = self.genesis or ledger.genesis()
             first = ledger.first_round()
             self.rounds = {at: figures for at, figures in self.rounds.items() if at >= first}

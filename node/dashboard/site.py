@@ -79,7 +79,7 @@ class Site:
         if now.swarm_id != self._swarm:
             self._swarm, self._history = now.swarm_id, History()
         try:
-            self._history.read_on(self._home.ledger_file)
+            self._history.read_on(self._home)
         finally:
             if (charted := (self._swarm, self._history.last_round, len(now.held_out))) != self._charted:
                 self._charts, self._charted = charts_of(self._history.rounds, now.held_out), charted

@@ -202,9 +202,9 @@ def damaged(round_number: int, cause: object) -> Halt:
 
 
 @contextmanager
-def open_ledger(path: Path, *, writable: bool = True) -> Iterator[Ledger]:
+def open_ledger(path: Path, *, writable: bool = True, immutable: bool = False) -> Iterator[Ledger]:
     try:
-        address = f"{path.absolute().as_uri()}?mode={'rwc' if writable else 'ro'}"
+        address = f"{path.absolute().as_uri()}?mode={'rwc' if writable else 'ro'}&immutable={immutable:d}"
         with closing(sqlite3.connect(address, uri=True)) as database:
             (version,) = database.execute("PRAGMA user_version").fetchone()
             if version == 0 and writable:
