@@ -15,7 +15,7 @@ from pydantic import Field, NonNegativeInt, PositiveInt, ValidationError, valida
 
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.lab.experiment import MAX_RUNS, Experiment
-from dgrpo.node.lab.findings import Findings, Plot, find_out
+from dgrpo.node.lab.notebook import Findings, Plot, find_out
 from dgrpo.node.lab.planning import Planned, plan_experiment
 from dgrpo.node.lab.results import Result, RoundResult
 from dgrpo.node.lab.scenario import make_scenario

@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from shown_homes import ME, OTHERS, ShownHome, alarm, ask, evaluation, peer, rejection, stability, summary
 
 from dgrpo.node.cli import dashboards
-from dgrpo.node.dashboard import history, server
+from dgrpo.node.dashboard import server, timeline
 from dgrpo.node.dashboard.charts import charts_of
 from dgrpo.node.dashboard.plotting import MAX_POINTS, Rounds, Series, chart
 from dgrpo.node.errors import InputError
@@ -261,7 +261,7 @@ def test_a_long_ledger_is_read_once_and_drawn_small(shown, url, monkeypatch):
 
     read = []
     monkeypatch.setattr(
-        history, "_figures", lambda each, real=history._figures: read.append(each) or real(each)
+        timeline, "_figures", lambda each, real=timeline._figures: read.append(each) or real(each)
     )
     shown.record([summary(5001)])
     assert "of 200,040" in ask(url).text
@@ -312,7 +312,7 @@ def test_any_figures_fit_their_chart(values, percent):
 
 def test_only_attacks_that_show_are_drawn(shown):
     shown.record(map(summary, (1, 2, 3)))
-    read = history.History()
+    read = timeline.Timeline()
     read.read_on(shown.home)
     attacks = charts_of(read.rounds, {3: evaluation(0.5, text=0.25, math=0.0, dos=None)}).learning[2]
     assert {line.series.label: line.latest for line in attacks.lines} == {

@@ -16,8 +16,8 @@ from chains import KEYS
 from nodes import COMMAND, PATIENCE, SMALL, run, run_json, set_flags
 from rich.console import Console
 
+from dgrpo.node.cli.status_views import headline
 from dgrpo.node.cli.terminal import Progress
-from dgrpo.node.cli.views import headline
 from dgrpo.node.daemon.news import figures_of
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.round.measures import RoundSummary

@@ -11,10 +11,10 @@ from typer import Option
 
 from dgrpo.node.cli import options
 from dgrpo.node.cli.local_swarm import LocalSwarm
-from dgrpo.node.cli.reporting import report, show_round, show_way_past
+from dgrpo.node.cli.run_views import show_result, show_round, show_way_past
 from dgrpo.node.cli.terminal import showing_progress
 from dgrpo.node.errors import InputError
-from dgrpo.node.lab.results import mean_result
+from dgrpo.node.lab.results import Result, mean_result
 from dgrpo.node.lab.scenario import Scenario, make_scenario
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.round.measures import RoundSummary
@@ -81,7 +81,8 @@ def swarm(
         log.info("starting %d %s in %s", nodes, "node" if nodes == 1 else "nodes", folder)
         with showing_progress(scenario.manifest.rounds) as progress:
             result = local_swarm.run(partial(show_round, progress, attack), progress.show_states)
-    report(result, attack, out, as_json)
+    _keep_result(out, result)
+    show_result(result, attack, as_json=as_json)
     show_way_past(scenario, settings)
 
 
@@ -142,8 +143,15 @@ def lab(
                     seeded, local, partial(show_round, progress, attack), partial(_keep_metrics, out, seeded)
                 )
             )
-    report(mean_result(runs), attack, out, as_json)
+    result = mean_result(runs)
+    _keep_result(out, result)
+    show_result(result, attack, as_json=as_json)
     show_way_past(scenario, settings)
+
+
+def _keep_result(out: Path | None, result: Result) -> None:
+    if out:
+        (out / "result.json").write_text(result.model_dump_json(), encoding="utf-8")
 
 
 def _keep_metrics(out: Path | None, scenario: Scenario, summary: RoundSummary) -> None:

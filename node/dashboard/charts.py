@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import NamedTuple
 
-from dgrpo.node.dashboard.history import SUCCESS, Figures
 from dgrpo.node.dashboard.plotting import Chart, Rounds, Series, chart
+from dgrpo.node.dashboard.timeline import SUCCESS, Figures
 from dgrpo.node.round.measures import Evaluation
 
 # The page's colours, by their number in page.css.

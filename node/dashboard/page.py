@@ -13,8 +13,8 @@ from markupsafe import Markup
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.dashboard.charts import Charts
 from dgrpo.node.dashboard.health import Health, is_reached
-from dgrpo.node.dashboard.history import History
 from dgrpo.node.dashboard.plotting import figure
+from dgrpo.node.dashboard.timeline import Timeline
 from dgrpo.node.round.measures import Rejection
 from dgrpo.node.swarm.identity import PeerId, short
 
@@ -55,11 +55,13 @@ class Page:
         constants = {"live": live, "policy": self.policy, "style": Markup(style), "script": Markup(script)}
         self._template = environment.from_string(_asset("page.html"), constants | {"signature": signature})
 
-    def html(self, health: Health, now: Status | None, history: History, charts: Charts, trouble: str) -> str:
+    def html(
+        self, health: Health, now: Status | None, timeline: Timeline, charts: Charts, trouble: str
+    ) -> str:
         return self._template.render(
             health=health,
             now=now,
-            history=history,
+            timeline=timeline,
             charts=charts,
             trouble=trouble,
             written=time.strftime("%Y-%m-%d %H:%M UTC", time.gmtime()),

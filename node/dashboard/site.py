@@ -10,10 +10,10 @@ from threading import Lock
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.dashboard.charts import charts_of
 from dgrpo.node.dashboard.health import Health, health_of
-from dgrpo.node.dashboard.history import History
 from dgrpo.node.dashboard.metrics import metrics_text
 from dgrpo.node.dashboard.page import Page
 from dgrpo.node.dashboard.server import Reply, Routes
+from dgrpo.node.dashboard.timeline import Timeline
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.store.home import Home
 
@@ -27,7 +27,7 @@ class Site:
         # One page at a time. The health check and the metrics need no ledger, and do not wait for it.
         self._drawing = Lock()
         self._swarm = ""
-        self._history = History()
+        self._timeline = Timeline()
         self._charts, self._charted = charts_of({}, {}), ("", 0, 0)
 
     @property
@@ -37,7 +37,7 @@ class Site:
     def report(self) -> str:
         health, now = self._look()
         self._follow(now)
-        return Page(live=False).html(health, now, self._history, self._charts, "")
+        return Page(live=False).html(health, now, self._timeline, self._charts, "")
 
     @cached_property
     def _live_page(self) -> Page:
@@ -50,7 +50,7 @@ class Site:
                 self._follow(now)
             except (InputError, Halt) as error:
                 trouble = str(error)
-            html = self._live_page.html(health, now, self._history, self._charts, trouble)
+            html = self._live_page.html(health, now, self._timeline, self._charts, trouble)
         return Reply(html, "text/html; charset=utf-8", policy=self._live_page.policy)
 
     def _health(self) -> Reply:
@@ -77,12 +77,12 @@ class Site:
             return
         # The home may have been emptied and used again.
         if now.swarm_id != self._swarm:
-            self._swarm, self._history = now.swarm_id, History()
+            self._swarm, self._timeline = now.swarm_id, Timeline()
         try:
-            self._history.read_on(self._home)
+            self._timeline.read_on(self._home)
         finally:
-            if (charted := (self._swarm, self._history.last_round, len(now.held_out))) != self._charted:
-                self._charts, self._charted = charts_of(self._history.rounds, now.held_out), charted
+            if (charted := (self._swarm, self._timeline.last_round, len(now.held_out))) != self._charted:
+                self._charts, self._charted = charts_of(self._timeline.rounds, now.held_out), charted
 
 
 def awaits_first_status(home: Home) -> bool:

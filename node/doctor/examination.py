@@ -17,7 +17,7 @@ from dgrpo.node.doctor.machine import check_sandbox, describe_device
 from dgrpo.node.doctor.memory import check_memory
 from dgrpo.node.doctor.model_files import ModelFiles, Shape, files_in, find_model, shape_of
 from dgrpo.node.doctor.reach import check_port, check_reach
-from dgrpo.node.doctor.sampling import judge_groups, sample_groups
+from dgrpo.node.doctor.sampling import assess_groups, sample_groups
 from dgrpo.node.doctor.subject import Subject
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.judging.loading import TINY_JUDGE, TINY_JUDGE_FOLDER
@@ -228,7 +228,7 @@ class _Examination:
     def _sample(self, trainer: Trainer, groups: int) -> None:
         past = self._subject.past
         sampled = sample_groups(trainer, groups, first_round=past.round + 1 if past else 1)
-        for finding in judge_groups(sampled, trainer.manifest, founding=self._genesis is None):
+        for finding in assess_groups(sampled, trainer.manifest, founding=self._genesis is None):
             self._note(finding)
 
     def _published(self, manifest: Manifest) -> tuple[Manifest, Local]:

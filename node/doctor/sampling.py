@@ -46,7 +46,7 @@ def sample_groups(trainer: Trainer, groups: int, first_round: int) -> list[Group
     return [samples[start : start + size] for start in range(0, len(samples), size)]
 
 
-def judge_groups(groups: Sequence[Group], manifest: Manifest, *, founding: bool) -> Iterator[Finding]:
+def assess_groups(groups: Sequence[Group], manifest: Manifest, *, founding: bool) -> Iterator[Finding]:
     for finding in (_spread(groups, manifest), _cut_off(list(chain(*groups)), manifest)):
         if finding.remedy and not founding:
             finding.remedy += "; this swarm's rules are fixed, so that takes a new one or `dgrpo-node fork`"

@@ -19,7 +19,7 @@ MAX_RUNS = 10_000
 Settings = dict[str, Any]
 
 
-class Cast(Section):
+class CaseFlags(Section):
     """The keys of a case that are flags of `lab`. All its other keys are the manifest's."""
 
     preset: str | None = None
@@ -59,22 +59,22 @@ class Experiment(Section):
             raise InputError(f"this experiment varies {min(varied)} itself; edit a --copy to change it")
         settings = {**flatten(self.set), **point, **overrides}
         try:
-            cast = Cast.model_validate(
-                {key: settings.pop(key) for key in Cast.model_fields if key in settings}
+            flags = CaseFlags.model_validate(
+                {key: settings.pop(key) for key in CaseFlags.model_fields if key in settings}
             )
         except ValidationError as error:
             raise InputError(bad_value(error)) from None
-        clean = cast.defense == "clean"
-        if cast.defense is not None:
-            settings["defenses"] = [] if clean else parse_names(cast.defense)
+        clean = flags.defense == "clean"
+        if flags.defense is not None:
+            settings["defenses"] = [] if clean else parse_names(flags.defense)
         first = make_scenario(
             None,
-            cast.preset,
+            flags.preset,
             settings,
-            nodes=cast.nodes,
-            attack=cast.attack,
-            attackers=0 if clean else cast.attackers,
-            models=cast.models,
+            nodes=flags.nodes,
+            attack=flags.attack,
+            attackers=0 if clean else flags.attackers,
+            models=flags.models,
         )
         return first.with_seeds(self.seeds)
 

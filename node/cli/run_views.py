@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Collection
-from pathlib import Path
 
 from dgrpo.node import plugins
 from dgrpo.node.cli.terminal import Progress, number
@@ -23,9 +22,7 @@ def show_round(progress: Progress, attack: str | None, result: RoundResult) -> N
     progress.round(result.round, result.reward, result.length, more.strip())
 
 
-def report(result: Result, attack: str | None, out: Path | None, as_json: bool) -> None:
-    if out:
-        (out / "result.json").write_text(result.model_dump_json(), encoding="utf-8")
+def show_result(result: Result, attack: str | None, *, as_json: bool) -> None:
     if as_json:
         print(result.model_dump_json())
         return

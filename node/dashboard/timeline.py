@@ -17,7 +17,7 @@ SUCCESS = "success of "
 Figures = dict[str, float | None]
 
 
-class History:
+class Timeline:
     def __init__(self) -> None:
         self.genesis: Genesis | None = None
         self.rounds: dict[int, Figures] = {}
