@@ -17,8 +17,8 @@ from typing import Literal
 from pydantic import BaseModel
 
 from dgrpo.node.cli import app
+from dgrpo.node.cli.inviting import invite_text
 from dgrpo.node.cli.terminal import show_error, show_logs
-from dgrpo.node.cli.watch import invite_text
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.errors import Finished, InputError
 from dgrpo.node.lab.scenario import make_scenario

@@ -8,7 +8,8 @@ import sys
 import time
 from pathlib import Path
 
-from dgrpo.node.cli.watch import invite_text, read_status
+from dgrpo.node.cli.inviting import invite_text
+from dgrpo.node.cli.watch import read_status
 from dgrpo.node.errors import InputError
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.store.ledger import open_ledger

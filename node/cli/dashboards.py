@@ -93,7 +93,7 @@ def report(
         with file.open("rb") as earlier:
             if (start := earlier.read(512)) and signature(now.peer_id).encode() not in start:
                 raise InputError(f"{file} exists, and is not a report of this node; choose another name")
-    file.write_text(Site(Home(user_path(home_folder)), read_status).report(), encoding="utf-8")
+    file.write_text(Site(Home(user_path(home_folder))).report(), encoding="utf-8")
     print(f"Wrote {file}, up to round {now.round}. It opens in a browser, with no network.")
 
 
@@ -114,7 +114,7 @@ def _listening(home: Home, address: str | None, *, starting: bool = False) -> "S
     from dgrpo.node.dashboard.site import Site
 
     host, ports = _host_and_ports(address)
-    routes = Site(home, read_status, starting=starting).routes
+    routes = Site(home, starting=starting).routes
     for port in ports:
         try:
             server = Server(host, port, routes)

@@ -14,8 +14,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from dgrpo.node.cli.inviting import invite_text
 from dgrpo.node.cli.terminal import LOG_FORMAT_VARIABLE
-from dgrpo.node.cli.watch import invite_text, read_status
+from dgrpo.node.cli.watch import read_status
 from dgrpo.node.daemon.status import WAITING_TO_JOIN, Status
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.lab.results import (

@@ -11,8 +11,9 @@ from typer import Option
 from dgrpo.node import plugins
 from dgrpo.node.cli import dashboards, exporting, options, reach
 from dgrpo.node.cli.following import following
+from dgrpo.node.cli.inviting import PRIVATE_ADDRESSES, invite_text, is_reachable
 from dgrpo.node.cli.terminal import LogFormat, Progress, show_logs, showing_progress
-from dgrpo.node.cli.watch import PRIVATE_ADDRESSES, invite_text, is_reachable, read_status
+from dgrpo.node.cli.watch import read_status
 from dgrpo.node.daemon.news import figures_of
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.errors import InputError

@@ -51,6 +51,14 @@ def observe(home: Home, stale_seconds: float = STALE_SECONDS) -> Status | NoStat
     return now
 
 
+def last_status(home: Home) -> Status:
+    """However old it is: the health check judges that for itself."""
+    now = observe(home, stale_seconds=float("inf"))
+    if isinstance(now, NoStatus):
+        raise InputError(now.state)
+    return now
+
+
 def _without_status(home: Home, running: bool) -> NoStatus:
     remembered = home.remembered()
     if remembered.reach.offer_relay and not home.ledger_file.exists():

@@ -1,12 +1,11 @@
 """What the dashboard answers, read from a home whether or not its node is running."""
 
 import time
-from collections.abc import Callable
 from functools import cached_property
 from http import HTTPStatus
-from pathlib import Path
 from threading import Lock
 
+from dgrpo.node.daemon.observing import last_status
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.dashboard.charts import charts_of
 from dgrpo.node.dashboard.health import Health, health_of
@@ -19,9 +18,8 @@ from dgrpo.node.store.home import Home
 
 
 class Site:
-    def __init__(self, home: Home, read_status: Callable[[Path], Status], *, starting: bool = False) -> None:
+    def __init__(self, home: Home, *, starting: bool = False) -> None:
         self._home = home
-        self._read_status = read_status
         # A node that starts finds the status of its last run, which may have been killed in training.
         self._last_run = home.status_file.stat().st_mtime if starting and home.status_file.exists() else None
         # One page at a time. The health check and the metrics need no ledger, and do not wait for it.
@@ -67,7 +65,7 @@ class Site:
             return starting, None
         try:
             written = self._home.status_file.stat().st_mtime
-            now = self._read_status(self._home.folder)
+            now = last_status(self._home)
         except (InputError, OSError) as error:
             return Health(ok=False, phase="unknown", reason=str(error)), None
         return starting if written == self._last_run else health_of(now, time.time() - written), now
