@@ -15,6 +15,7 @@ from dgrpo.node.cli.options import DEFAULT_HOME, AsJson, HomeFolder
 from dgrpo.node.cli.terminal import number, print_json, printable
 from dgrpo.node.daemon.observing import observe
 from dgrpo.node.errors import InputError
+from dgrpo.node.escaping import escaped
 from dgrpo.node.lab.transcript import SentCompletion, Transcript, last_round_with_rejections, read_transcript
 from dgrpo.node.paths import user_path
 from dgrpo.node.store.home import Home
@@ -195,4 +196,4 @@ def _quoted(each: SentCompletion, console: Console) -> Iterator[Text]:
 
 
 def _with_line_breaks(text: str) -> str:
-    return "\n".join(map(printable, text.split("\n")))
+    return escaped(text, keep="\n")

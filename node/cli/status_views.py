@@ -7,13 +7,11 @@ from rich.text import Text
 
 from dgrpo.node.cli.terminal import labelled, number, printable, table
 from dgrpo.node.daemon.observing import KILLED, NoStatus
-from dgrpo.node.daemon.status import EVICTED, THIS_NODE, PeerStatus, Status
+from dgrpo.node.daemon.status import LINKS, PeerStatus, Status
 from dgrpo.node.round.measures import Stability
 from dgrpo.node.swarm.identity import short
 
 _COLOURS = {"training": "green", "relaying": "green", "stopped": "red"}
-# Any other link is the reason why a peer cannot be reached, which is too long for its column.
-_LINKS = (THIS_NODE, EVICTED, "connected", "connecting", "unknown")
 
 
 def headline(now: Status | NoStatus) -> str:
@@ -149,7 +147,8 @@ def _monitors(seen: Stability) -> dict[str, str]:
 def _row(peer: PeerStatus) -> tuple[object, ...]:
     return (
         peer.name,
-        peer.link if peer.link in _LINKS else "down",
+        # The reason is too long for a column, so it goes into the notes.
+        peer.link if peer.link in LINKS else "down",
         number(peer.latency_ms, 0),
         number(peer.accepted_shares, 0),
         number(peer.rejected_shares, 0),
@@ -162,7 +161,7 @@ def _row(peer: PeerStatus) -> tuple[object, ...]:
 def _notes(peer: PeerStatus, now: Status) -> Iterator[str]:
     if peer.peer_id in now.evicted:
         yield f"evicted in round {now.evicted[peer.peer_id]}"
-    if peer.link not in _LINKS:
+    if peer.link not in LINKS:
         yield peer.link
     if peer.rejected:
         reasons = f" ({_counts(peer.reasons)})" if peer.reasons else ""

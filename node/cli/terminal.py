@@ -21,6 +21,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.escaping import escaped
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ class LogFormat(StrEnum):
 
 def printable(text: str) -> str:
     """One line, with no terminal escapes: parts of it may be a peer's or a file's."""
-    return "".join(each if each.isprintable() else each.encode("unicode_escape").decode() for each in text)
+    return escaped(text)
 
 
 def number(value: float | None, digits: int = 3) -> str:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable
 
 from dgrpo.node.daemon.gossip import Gossip
 from dgrpo.node.daemon.inbox import Inbox
-from dgrpo.node.daemon.status import EVICTED, THIS_NODE, PeerStatus, Phase, Status
+from dgrpo.node.daemon.status import CONNECTED, CONNECTING, EVICTED, THIS_NODE, PeerStatus, Phase, Status
 from dgrpo.node.net.network import Network
 from dgrpo.node.round.measures import Alarm, Evaluation, RoundSummary, Tally, total
 from dgrpo.node.store.files import replacing
@@ -164,11 +164,11 @@ class Monitor:
         elif peer == self._inbox.me:
             state = THIS_NODE
         else:
-            state = (link.trouble or ("connected" if link.height else "")) if link else ""
+            state = (link.trouble or (CONNECTED if link.height else "")) if link else ""
         return PeerStatus(
             peer_id=peer,
             me=peer == self._inbox.me,
-            link=state or "connecting",
+            link=state or CONNECTING,
             latency_ms=1000 * link.latency if link and link.latency else None,
             completions=tally.completions,
             rejected=tally.rejected,

@@ -6,12 +6,12 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from dgrpo.node.daemon.status import EVICTED, THIS_NODE, Status
+from dgrpo.node.daemon.status import EVICTED, THIS_NODE, UNKNOWN, Status
 from dgrpo.node.errors import InputError
 from dgrpo.node.store.home import Home, read_stored
 from dgrpo.node.swarm.identity import PeerId, short
 
-# A running node writes its status twice a second.
+# A running node writes its status twice a second, whatever it computes or waits for.
 STALE_SECONDS = 30.0
 KILLED = "stopped without warning"
 
@@ -47,7 +47,7 @@ def observe(home: Home, stale_seconds: float = STALE_SECONDS) -> Status | NoStat
             now.dashboard = home.dashboard_file.read_text(encoding="utf-8", errors="replace").strip()
     for peer in [] if running else now.peers:
         if peer.link != EVICTED:
-            peer.link, peer.latency_ms = THIS_NODE if peer.me else "unknown", None
+            peer.link, peer.latency_ms = THIS_NODE if peer.me else UNKNOWN, None
     return now
 
 

@@ -8,8 +8,14 @@ from dgrpo.node.round.measures import Alarm, Evaluation, Stability
 from dgrpo.node.swarm.identity import PeerId, short
 
 WAITING_TO_JOIN = "waiting to join"
-# Links.
-THIS_NODE, EVICTED = "this node", "evicted"
+# What a peer's `link` may be. Any other is the reason why it cannot be reached.
+THIS_NODE, EVICTED, CONNECTED, CONNECTING, UNKNOWN = LINKS = (
+    "this node",
+    "evicted",
+    "connected",
+    "connecting",
+    "unknown",
+)
 
 Phase = Literal["starting", "training", "catching up", "waiting", "stopped"]
 

@@ -4,10 +4,8 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from dgrpo.node.daemon.status import PeerStatus, Phase, Status
-
-# A running node writes its status twice a second, whatever it computes or waits for.
-STALE_SECONDS = 30.0
+from dgrpo.node.daemon.observing import STALE_SECONDS
+from dgrpo.node.daemon.status import CONNECTED, PeerStatus, Phase, Status
 
 
 class Health(BaseModel):
@@ -38,4 +36,4 @@ def health_of(now: Status, age_seconds: float) -> Health:
 
 
 def is_reached(peer: PeerStatus) -> bool:
-    return peer.me or peer.link == "connected"
+    return peer.me or peer.link == CONNECTED

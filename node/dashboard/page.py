@@ -15,6 +15,7 @@ from dgrpo.node.dashboard.charts import Charts
 from dgrpo.node.dashboard.health import Health, is_reached
 from dgrpo.node.dashboard.plotting import figure
 from dgrpo.node.dashboard.timeline import Timeline
+from dgrpo.node.escaping import escaped
 from dgrpo.node.round.measures import Rejection
 from dgrpo.node.swarm.identity import PeerId, short
 
@@ -82,13 +83,8 @@ def _marked(rejection: Rejection) -> Marked:
 
 
 def _visible(value: object) -> object:
-    """Spells out what could reorder the text around it, or drive a terminal that the page is printed in."""
-    if not isinstance(value, str) or isinstance(value, Markup) or value.isprintable():
-        return value
-    return "".join(
-        each if each.isprintable() or each in "\n\t" else each.encode("unicode_escape").decode()
-        for each in value
-    )
+    """Autoescaping deals with markup, and not with controls."""
+    return escaped(value, keep="\n\t") if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _asset(name: str) -> str:

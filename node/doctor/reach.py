@@ -8,6 +8,7 @@ from tempfile import TemporaryDirectory
 
 from dgrpo.node.daemon.plan import DEFAULT_LISTEN
 from dgrpo.node.daemon.startup import MAX_GENESIS_BYTES
+from dgrpo.node.daemon.status import CONNECTED
 from dgrpo.node.doctor.findings import Finding, failure, ok, skipped, warning
 from dgrpo.node.doctor.subject import Subject
 from dgrpo.node.net.addresses import is_loopback, is_public, require_free, split_relay, through
@@ -61,7 +62,7 @@ async def check_reach(subject: Subject, note: Callable[[Finding], None]) -> Gene
                 note(_answers("relays", relays, silent, "check that `dgrpo-node relay` runs at that --relay"))
             if past and past.status:
                 # They may have dialled it, from behind a router.
-                silent -= {each.peer_id for each in past.status.peers if each.link == "connected"}
+                silent -= {each.peer_id for each in past.status.peers if each.link == CONNECTED}
             note(_peers(subject, peers, silent))
             if plan.invite and not past and (answering := [each for each in peers if each not in silent]):
                 finding, genesis = await _try_invite(host, key, plan.invite, answering, own_key)

@@ -1,0 +1,11 @@
+"""Shows a peer's or a file's text without letting it drive a terminal or reorder the text around it."""
+
+
+def escaped(text: str, *, keep: str = "") -> str:
+    """With every character that is not printable spelt out, but for those in `keep`."""
+    if text.isprintable():
+        return text
+    return "".join(
+        each if each.isprintable() or each in keep else each.encode("unicode_escape").decode()
+        for each in text
+    )
