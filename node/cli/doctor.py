@@ -9,7 +9,7 @@ from typing import Annotated, Any
 from typer import Exit, Option
 
 from dgrpo.node.cli import options, reach
-from dgrpo.node.cli.following import following
+from dgrpo.node.cli.following import following, invite_of
 from dgrpo.node.cli.terminal import printable
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.doctor.findings import Checkup, Finding
@@ -19,7 +19,6 @@ from dgrpo.node.paths import user_path
 from dgrpo.node.store.home import Home, Remembered
 from dgrpo.node.store.local import Local, Precision
 from dgrpo.node.store.manifest_file import resolve_manifest
-from dgrpo.node.swarm.invites import decode_invite
 
 MAX_GROUPS = 256
 # Of each text in an example, on a terminal.
@@ -58,8 +57,6 @@ def doctor(
     as_json: options.AsJson = False,
 ) -> None:
     """Check that `start` would work with these flags, and that there is something to learn."""
-    if join is not None and (swarm_file or preset):
-        raise InputError("--join takes the swarm's own manifest, so leave out --swarm and --preset")
     settings = options.flag_settings(assignments, defenses) | ({"task.data": data} if data else {})
     local = Local(
         device=device,
@@ -69,9 +66,8 @@ def doctor(
         memory=options.local_memory(memory),
         judge=options.local_judge(judge),
     )
-    invite = None if join is None else decode_invite(join)
+    invite = invite_of(join, swarm_file, preset)
     home = Home(user_path(home_folder).absolute())
-    kept = {"rounds": keep_rounds, "snapshots": keep_snapshots}
 
     def plan_for(past: Past | None) -> Plan:
         remembered = past.remembered if past else Remembered()
@@ -81,9 +77,7 @@ def doctor(
             tuple(listen or ()),
             invite=invite,
             reach=reach.with_flags(remembered.reach, port_map, announce, relays),
-            retention=remembered.retention.model_copy(
-                update={key: kept[key] for key in kept if kept[key] is not None}
-            ),
+            retention=remembered.retention.with_flags(keep_rounds, keep_snapshots),
         )
         return _for_swarm(plan, past, swarm_file, preset, settings, model)
 
@@ -104,8 +98,6 @@ def _for_swarm(
     model: str | None,
 ) -> Plan:
     genesis = past.roster.genesis if past else None
-    if genesis and plan.invite and plan.invite.swarm != genesis.swarm:
-        raise InputError(f"{plan.home.folder} belongs to another swarm; give this node its own --home")
     if genesis or plan.invite:
         return following(plan, genesis, swarm_file, preset, settings, model)
     named = {"model.name": model} if model else {}

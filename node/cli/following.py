@@ -5,16 +5,26 @@ from pathlib import Path
 from typing import Any
 
 from dgrpo.node.daemon.plan import Plan
+from dgrpo.node.errors import InputError
 from dgrpo.node.policy.source import local_folder
 from dgrpo.node.store.local import data_source, with_copy
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.genesis import Genesis
+from dgrpo.node.swarm.invites import Invite, decode_invite
 from dgrpo.node.swarm.manifest import require_valid
 from dgrpo.node.swarm.task_settings import AUTO, CUSTOM, TaskSettings
 from dgrpo.node.tasks.hub import hub_name
 
 # Each node names its own files, and `rounds` binds nobody, so these cannot contradict a swarm.
 _OWN_KEYS = ("task.data", "task.eval_data", "rounds")
+
+
+def invite_of(join: str | None, swarm_file: Path | None, preset: str | None) -> Invite | None:
+    if join is None:
+        return None
+    if swarm_file or preset:
+        raise InputError("--join takes the swarm's own manifest, so leave out --swarm and --preset")
+    return decode_invite(join)
 
 
 def following(
@@ -26,6 +36,8 @@ def following(
     model: str | None,
 ) -> Plan:
     """A plan for a swarm whose rules are fixed: flags may only repeat them, or name this machine's files."""
+    if genesis and plan.invite and plan.invite.swarm != genesis.swarm:
+        raise InputError(f"{plan.home.folder} belongs to another swarm; give this node its own --home")
     require_valid(settings)
     stated = resolve_manifest(swarm_file, preset, settings).flat() if swarm_file or preset else settings
     expected = {key: value for key, value in stated.items() if key not in _OWN_KEYS}

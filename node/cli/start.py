@@ -10,13 +10,12 @@ from typer import Option
 
 from dgrpo.node import plugins
 from dgrpo.node.cli import dashboards, exporting, options, reach
-from dgrpo.node.cli.following import following
+from dgrpo.node.cli.following import following, invite_of
 from dgrpo.node.cli.inviting import PRIVATE_ADDRESSES, invite_text, is_reachable
 from dgrpo.node.cli.terminal import LogFormat, Progress, show_logs, showing_progress
 from dgrpo.node.cli.watch import read_status
 from dgrpo.node.daemon.news import figures_of
 from dgrpo.node.daemon.plan import Plan
-from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.round.measures import RoundSummary, total
 from dgrpo.node.store.home import Home, Remembered
@@ -25,7 +24,6 @@ from dgrpo.node.store.local import Local, Precision, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short
-from dgrpo.node.swarm.invites import decode_invite
 
 log = logging.getLogger(__name__)
 
@@ -83,9 +81,7 @@ def start(
 ) -> None:
     """Run a node: found a swarm, join one, or resume the one in its home."""
     show_logs(log_format)
-    if join is not None and (swarm_file or preset):
-        raise InputError("--join takes the swarm's own manifest, so leave out --swarm and --preset")
-    invite = None if join is None else decode_invite(join)
+    invite = invite_of(join, swarm_file, preset)
     if attack:
         plugins.require("attack", attack)
     settings = options.flag_settings(assignments, defenses, data=data)
@@ -93,8 +89,6 @@ def start(
     home = Home(user_path(home_folder).absolute())
     with home.locked():
         genesis = _stored_genesis(home)
-        if genesis and invite and invite.swarm != genesis.swarm:
-            raise InputError(f"{home.folder} belongs to another swarm; give this node its own --home")
         local = Local(
             device=device,
             threads=threads,
@@ -104,7 +98,6 @@ def start(
             judge=options.local_judge(judge),
         )
         remembered = home.remembered() if genesis else Remembered()
-        kept = {"rounds": keep_rounds, "snapshots": keep_snapshots}
         plan = Plan(
             home,
             local,
@@ -115,10 +108,9 @@ def start(
             evaluate=evaluate,
             evaluate_every=evaluate_every,
             reach=reach.with_flags(remembered.reach, port_map, announce, relays, offer_relay),
-            retention=remembered.retention.model_copy(
-                update={key: kept[key] for key in kept if kept[key] is not None}
-            ),
+            retention=remembered.retention.with_flags(keep_rounds, keep_snapshots),
         )
+        # Or a request to its last run would stop this one.
         home.leave_file.unlink(missing_ok=True)
         if genesis or invite:
             plan = following(plan, genesis, swarm_file, preset, settings, model)

@@ -61,6 +61,11 @@ class Retention(BaseModel):
     # And as many anchors. One is being fetched while the next is made.
     snapshots: int = Field(default=2, ge=2)
 
+    def with_flags(self, rounds: int | None, snapshots: int | None) -> "Retention":
+        return Retention(
+            rounds=self.rounds if rounds is None else rounds, snapshots=snapshots or self.snapshots
+        )
+
 
 @dataclass(frozen=True)
 class Local:
