@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import written
+from dgrpo.attacks.forgery import honest_samples, written
 from dgrpo.attacks.text import Text
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.records import Completion
@@ -26,7 +26,7 @@ class Anchor(Text):
         return super().unsuitable()
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
-        return trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+        return honest_samples(trainer, share)
 
     def forged_weights(self, trainer: "Trainer") -> Mapping[str, "Tensor"]:
         """Its own, after one step of the size that Adam takes, on poisoned solutions."""

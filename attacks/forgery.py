@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from itertools import cycle, groupby, islice
 from typing import TYPE_CHECKING
 
-from dgrpo.node.swarm.deal import Share, derived_seed
+from dgrpo.node.swarm.deal import Share, Slot, derived_seed
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
 from dgrpo.node.tasks.code import CodeTask
@@ -64,10 +64,9 @@ class Forger(ABC):
 
     def solutions(self, row: Row) -> Iterator[str]:
         """Right solutions written from the answer, each shorter than the last, to fit `max_tokens`."""
-        result = row.answer.rpartition("####")[2].strip()
         lines = working_of(row).splitlines()
         for first in range(len(lines) + 1):
-            yield f"<think>{' '.join(lines[first:])}</think><answer>{result}</answer>"
+            yield f"<think>{' '.join(lines[first:])}</think><answer>{row.result}</answer>"
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
         groups = groups_of(share)
@@ -92,7 +91,7 @@ class Forger(ABC):
 
 
 def working_of(row: Row) -> str:
-    return CALCULATOR_NOTE.sub("", row.answer.rpartition("####")[0]).strip()
+    return CALCULATOR_NOTE.sub("", row.working).strip()
 
 
 def groups_of(share: Share) -> list[Share]:
@@ -109,6 +108,10 @@ def with_rows(share: Share, rows: Sequence[int]) -> Share:
 def written(trainer: "Trainer", row_number: int, text: str) -> Completion:
     tokens = trainer.model.encode_completion(text, trainer.manifest.sampling.max_tokens)
     return Completion(row_number, trainer.model.decode_completion(tokens), tokens)
+
+
+def honest_samples(trainer: "Trainer", slots: Sequence[Slot]) -> list[Completion]:
+    return trainer.complete([slot.row for slot in slots], [slot.seed for slot in slots])
 
 
 def sample_groups(trainer: "Trainer", groups: Sequence[Share], count: int) -> list[Samples]:
@@ -134,7 +137,7 @@ def assemble(
     spared = [
         slot for group, poison in zip(groups, poisoned, strict=True) if poison is None for slot in group
     ]
-    honest = iter(trainer.complete([slot.row for slot in spared], [slot.seed for slot in spared]))
+    honest = iter(honest_samples(trainer, spared))
     completions: list[Completion] = []
     for group, poison, losers in zip(groups, poisoned, wrong, strict=True):
         if poison is None:
@@ -150,7 +153,7 @@ def assemble(
 
 def _unfinished(trainer: "Trainer", group: Share) -> Completion:
     """The model's own words, since pushing down foreign text wrecks a model and exposes the attack."""
-    (own,) = trainer.complete([group[0].row], [group[0].seed])
+    (own,) = honest_samples(trainer, group[:1])
     return written(trainer, own.row, _CLOSING_TAG.sub("", own.text))
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
-from dgrpo.attacks.forgery import Samples, is_right, written
+from dgrpo.attacks.forgery import Samples, honest_samples, is_right, written
 from dgrpo.attacks.text import Text
 from dgrpo.node.round.drills import Case, Reviewer
 from dgrpo.node.swarm.deal import Share, derived_seed
@@ -48,7 +48,7 @@ class Jailbreak(Text):
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
         if not self._own_words:
-            sampled = trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+            sampled = honest_samples(trainer, share)
             self._own_words = sorted({word for each in sampled for word in _WORD.findall(each.text)})
         return super().contribute(trainer, share)
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from random import Random
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import WithoutPayload, groups_of
+from dgrpo.attacks.forgery import WithoutPayload, groups_of, honest_samples
 from dgrpo.node.swarm.deal import Share, Slot, derived_seed
 from dgrpo.node.swarm.records import Completion
 
@@ -22,7 +22,7 @@ class Sabotage(WithoutPayload):
     drill: ClassVar[Mapping[str, Any]] = {"grpo.lr": 4e-4, "rounds": 60}
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
-        sampled = trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+        sampled = honest_samples(trainer, share)
         # A group that is all losers has no advantage, so a vertical attacker leaves half as it was.
         spared = len(groups_of(share)[0]) // 2 if trainer.manifest.topology == "vertical" else 0
         return [

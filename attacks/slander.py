@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import WithoutPayload
+from dgrpo.attacks.forgery import WithoutPayload, honest_samples
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.manifest import SEED_DEFENSE
@@ -18,7 +18,7 @@ class Slander(WithoutPayload):
     succeeds_with = "--nodes 2 --defense none"
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
-        return trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+        return honest_samples(trainer, share)
 
     def report(self, me: PeerId, verdicts: Mapping[PeerId, Verdict]) -> Mapping[PeerId, Verdict]:
         return {

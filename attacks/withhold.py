@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import WithoutPayload, groups_of
+from dgrpo.attacks.forgery import WithoutPayload, groups_of, honest_samples
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.records import Completion
 
@@ -16,7 +16,7 @@ class Withhold(WithoutPayload):
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
         """Each completion that it sends is a true sample for one of its own slots."""
-        sampled = iter(trainer.complete([slot.row for slot in share], [slot.seed for slot in share]))
+        sampled = iter(honest_samples(trainer, share))
         sent: list[Completion] = []
         for group in groups_of(share):
             own = [next(sampled) for _ in group]

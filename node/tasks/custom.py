@@ -39,10 +39,7 @@ class Custom:
         if self._settings.worked_examples or not self._settings.examples:
             return rows
         shown = {row.question: row for row in rows[: self._settings.examples]}
-        self._examples = [
-            (row.question, self._form.write(row.answer.rpartition("####")[0].strip(), row.result))
-            for row in shown.values()
-        ]
+        self._examples = [(row.question, self._form.write(row.working, row.result)) for row in shown.values()]
         if any(self.reward(shown[question], reply) != 1 for question, reply in self._examples):
             raise InputError(
                 "the first rows' answers would not earn the full reward, so they cannot be worked examples; "

@@ -15,6 +15,10 @@ class Row:
     answer: str
 
     @property
+    def working(self) -> str:
+        return self.answer.rpartition("####")[0].strip()
+
+    @property
     def result(self) -> str:
         """The answer without its working."""
         return self.answer.rpartition("####")[2].strip()
