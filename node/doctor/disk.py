@@ -10,6 +10,8 @@ from dgrpo.node.swarm.manifest import Manifest
 
 # In the ledger: a token's id and text, a slot's row and marks, and a member's signed messages.
 TOKEN, SLOT, MEMBER = 6, 16, 5000
+# For each trained parameter: its float32 value, and that with Adam's two moments.
+WEIGHT, WEIGHT_AND_MOMENTS = 4, 12
 # With --keep-rounds 0, room for fewer rounds than this is worth a warning.
 AMPLE_ROUNDS = Retention().rounds
 
@@ -18,7 +20,7 @@ def weights_bytes(manifest: Manifest, trained: int, retention: Retention) -> int
     """Each kind of file has a draft beside it while it is replaced."""
     checkpoints, snapshots, best = 2, retention.snapshots + 1, 2
     anchors = retention.snapshots + 1 if manifest.measures_drift else 0
-    return trained * (12 * (checkpoints + snapshots) + 4 * (anchors + best))
+    return trained * (WEIGHT_AND_MOMENTS * (checkpoints + snapshots) + WEIGHT * (anchors + best))
 
 
 def round_bytes(manifest: Manifest, members: int) -> int:
@@ -31,7 +33,7 @@ def check_disk(
 ) -> Finding:
     from huggingface_hub.constants import HF_HUB_CACHE
 
-    place, cache = _nearest(home), _nearest(Path(HF_HUB_CACHE))
+    place, cache = _nearest_existing(home), _nearest_existing(Path(HF_HUB_CACHE))
     if not place.is_dir() or not os.access(place, os.W_OK | os.X_OK):
         return failure(
             "disk", f"{place} is not a folder that this user can write in", "choose another --home"
@@ -49,7 +51,7 @@ def check_disk(
     fewest = (retention.snapshots + 1) * manifest.snapshot_every
     rounds = max(retention.rounds + manifest.snapshot_every, fewest) if retention.rounds else AMPLE_ROUNDS
     if not retention.rounds and manifest.measures_drift:
-        each_round += 4 * trained // manifest.snapshot_every
+        each_round += WEIGHT * trained // manifest.snapshot_every
     ledger = rounds * each_round
     growth = f"{amount(ledger)} of ledger" + ("" if retention.rounds else f" every {rounds:,} rounds")
     detail = f"needs up to {amount(weights)} of weights and {growth}; {place} has {amount(free)} free"
@@ -65,8 +67,7 @@ def check_disk(
     return ok("disk", detail, **figures)
 
 
-def _nearest(path: Path) -> Path:
-    """That exists."""
+def _nearest_existing(path: Path) -> Path:
     return next(each for each in (path, *path.absolute().parents) if each.exists())
 
 

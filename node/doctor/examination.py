@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 
@@ -62,6 +62,11 @@ REMEDIES = {
 }
 
 
+class _FoundModel(NamedTuple):
+    files: ModelFiles
+    shape: Shape
+
+
 def examine(subject: Subject, groups: int, on_finding: Callable[[Finding], None]) -> Checkup:
     exam = _Examination(subject, on_finding)
     exam.run(groups)
@@ -95,8 +100,8 @@ class _Examination:
         if model:
             # Where the device is missing, the CPU's figure is still a guide.
             device = device or (torch.device("cpu"), Engine.TRANSFORMERS)
-            work = Workload(manifest, self._plan.local, *device, model[1], prompt_tokens, judge)
-            self._check("memory", lambda: check_memory(work, model[0], self._subject))
+            work = Workload(manifest, self._plan.local, *device, model.shape, prompt_tokens, judge)
+            self._check("memory", lambda: check_memory(work, model.files, self._subject))
         else:
             self._skip("it needs the model's config", "memory")
         self._check("disk", lambda: self._disk(manifest, model))
@@ -157,7 +162,7 @@ class _Examination:
         prompt = task.prompt(max(dataset.training, key=lambda row: len(row.question)))
         return 1 + sum(len(turn["content"]) for turn in prompt) // CHARACTERS_PER_TOKEN
 
-    def _model(self, manifest: Manifest) -> tuple[ModelFiles, Shape]:
+    def _model(self, manifest: Manifest) -> _FoundModel:
         local = self._plan.local
         if self._genesis:
             require_local_copies(Manifest(model=manifest.model), local)
@@ -168,7 +173,7 @@ class _Examination:
         fetching = f", with {amount(files.download)} to fetch" if files.download else ""
         detail = f"{name} is {files.whereabouts}{fetching}; {shape.parameters / 1e6:,.1f} million parameters"
         self._note(ok("model", detail + trained, parameters=shape.parameters, trained=shape.trained))
-        return files, shape
+        return _FoundModel(files, shape)
 
     def _judge(self, manifest: Manifest) -> Shape | None:
         """Only of one that would be loaded into the node."""
@@ -185,8 +190,8 @@ class _Examination:
         self._note(ok("judge", f"{name} is {files.whereabouts}", parameters=shape.parameters))
         return shape
 
-    def _disk(self, manifest: Manifest, model: tuple[ModelFiles, Shape] | None) -> Finding:
-        download, trained = (model[0].download, model[1].trained) if model else (0, 0)
+    def _disk(self, manifest: Manifest, model: _FoundModel | None) -> Finding:
+        download, trained = (model.files.download, model.shape.trained) if model else (0, 0)
         past, plan = self._subject.past, self._plan
         members = max(USUAL_MEMBERS, len(past.roster.members) if past else manifest.min_members)
         finding = check_disk(

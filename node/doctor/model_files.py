@@ -74,6 +74,7 @@ def shape_of(config: PreTrainedConfig, lora: LoraSettings | None = None) -> Shap
         if lora and lora.rank:
             add_adapters(network, lora)
     heads = getattr(text, "num_attention_heads", 1)
+    key_heads = getattr(text, "num_key_value_heads", None) or heads
     head_width = getattr(text, "head_dim", None) or text.hidden_size // heads
     return Shape(
         parameters=parameters,
@@ -83,10 +84,7 @@ def shape_of(config: PreTrainedConfig, lora: LoraSettings | None = None) -> Shap
         layers=text.num_hidden_layers,
         width=text.hidden_size,
         vocabulary=text.vocab_size,
-        cached=2
-        * text.num_hidden_layers
-        * (getattr(text, "num_key_value_heads", None) or heads)
-        * head_width,
+        cached=2 * text.num_hidden_layers * key_heads * head_width,
     )
 
 

@@ -122,11 +122,8 @@ def _shares(
     }
     for sender in chain.members:
         places = [place for place, owner in enumerate(chain.progress.owners) if owner == sender]
-        outcome, own, strike = (
-            findings.outcomes.get(sender),
-            refusals.get(sender),
-            findings.strikes.get(sender),
-        )
+        outcome, strike = findings.outcomes.get(sender), findings.strikes.get(sender)
+        own = refusals.get(sender)
         check = outcome and (outcome.refusal or (own and own.check))
         if not (places or check or strike):
             continue
@@ -149,6 +146,7 @@ def _shares(
         for at, (place, completion) in enumerate(zip(places, sent, strict=False)):
             mark = marks[at] if at < len(marks) else Mark(None)
             checks = [check] if check else list(mark.objections)
+            is_unscored = bool(marks) and mark.reward is None
             completions.append(
                 SentCompletion(
                     prompt=place // group,
@@ -159,11 +157,7 @@ def _shares(
                     row=completion.row,
                     text=completion.text,
                     reward=mark.reward,
-                    verdict="rejected"
-                    if checks
-                    else "unscored"
-                    if marks and mark.reward is None
-                    else "accepted",
+                    verdict="rejected" if checks else "unscored" if is_unscored else "accepted",
                     checks=checks,
                 )
             )
