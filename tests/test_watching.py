@@ -161,13 +161,20 @@ def test_homes_with_no_status(cli, tmp_path):
     assert "a relay's home" in cli("invite")[2] and "a relay's home" in cli("inspect")[2]
 
 
+def test_status_calls_no_round_past_a_halt_the_best(cli, home):
+    evaluation = {"length": 1, "asr": {}, "eligible": {}, "completions": 1}
+    held_out = {at: evaluation | {"reward": reward} for at, reward in {0: 0.5, 10: 0.6, 20: 0.9}.items()}
+    rewrite(home, held_out=held_out, halted_at=10)
+    assert "0.600 at round 10 (best), 0.900 at round 20\n" in cli("status")[1]
+
+
 def test_status_shows_the_monitors_and_only_three_evaluations(cli, home):
     rewards = {0: 0.5, 10: 0.6, 20: 0.9, 30: 0.9, 100: 0.7}
     evaluation = {"length": 1, "asr": {}, "eligible": {}, "completions": 1}
     held_out = {at: evaluation | {"reward": reward} for at, reward in rewards.items()}
     rewrite(home, held_out=held_out, stability=STABILITY | RHO, gradient_norm=1.5, alarm=ALARM, alarm_round=8)
     out = cli("status")[1]
-    assert "held-out   0.500 at round 0, 0.900 at round 20 (best), 0.700 at round 100\n" in out
+    assert "held-out   0.500 at round 0, 0.900 at round 30 (best), 0.700 at round 100\n" in out
     assert "J -0.25, clipped 12.5%, entropy 0.500, gradient norm 1.5\n" in out
     assert (
         "0.9900 (sd 0.0400) over 90 tokens" in out

@@ -98,10 +98,13 @@ def _held_out(now: Status) -> str:
     rewards = {at: each.reward for at, each in sorted(now.held_out.items())}
     if not rewards:
         return ""
-    best = max(rewards, key=lambda at: rewards[at] or 0.0)
+    # As `export` chooses: of equal rewards the later round, and none from after a halt's last good one.
+    good = [at for at in rewards if now.halted_at is None or at <= now.halted_at]
+    best = max(good, key=lambda at: (rewards[at] or 0.0, at), default=None)
     return ", ".join(
         f"{number(rewards[at])} at round {at}" + (" (best)" if at == best and len(rewards) > 1 else "")
-        for at in sorted({min(rewards), best, max(rewards)})
+        for at in rewards
+        if at in (min(rewards), best, max(rewards))
     )
 
 
