@@ -322,6 +322,13 @@ def test_only_attacks_that_show_are_drawn(shown):
     }
 
 
+def test_report_leaves_a_stopped_home_as_it_is(cli, tmp_path):
+    home = shutil.copytree(Path(__file__).parent / "stored/v1/home", tmp_path / "stopped")
+    before = set(home.iterdir())
+    assert cli("report", "--home", home)[0] == 0
+    assert set(home.iterdir()) == before
+
+
 def test_report_replaces_only_its_own(shown, cli, tmp_path):
     shown.write_status(**STOPPED)
     assert cli("report")[0] == 0

@@ -179,6 +179,12 @@ def test_a_cgroups_limit_counts_and_its_cached_files_are_free(tmp_path, listing,
     assert host_room(tmp_path) == Room(4 * GB, 3 * GB + 1_024_000, "this container or cgroup")
 
 
+def test_json_holds_no_terminal_controls(cli):
+    name = "rows\x9b31m\u202e.csv"
+    out = cli("doctor", "--json", "--groups", 0, "--listen", LOOPBACK, "--data", name)[1]
+    assert out.isascii() and name in by_check(out)["data"]["detail"]
+
+
 def test_the_disk_is_held_against_retention(doctor, monkeypatch, tmp_path):
     usage = shutil.disk_usage(tmp_path)
     monkeypatch.setattr(disk.shutil, "disk_usage", lambda _: usage._replace(free=GB // 10))

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Option
 
 from dgrpo.node.cli import options
-from dgrpo.node.cli.terminal import printable, showing_progress
+from dgrpo.node.cli.terminal import print_json, printable, showing_progress
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import local_folder
@@ -52,7 +52,7 @@ def calibrate(
     sampling_device = choose_device(device)
     found = calibration.calibrate(build_trainer(manifest, local), precision.value, sampling_device, tokens)
     if as_json:
-        print(found.model_dump_json())
+        print_json(found)
         return
     print(f"{printable(found.model)} sampled {found.tokens:,} tokens in {found.precision} on {found.device}.")
     print(f"  tokens that the checker would not choose  {found.differing:.3%}")
@@ -105,7 +105,7 @@ def replay(
 
         audit = audit_home(home, ledger, local, show)
     if as_json:
-        print(audit.model_dump_json())
+        print_json(audit)
     else:
         _print_audit(audit)
     if false := next((each for each in audit.strikes if not each.upheld), None):

@@ -10,7 +10,7 @@ from typer import Exit, Option
 
 from dgrpo.node.cli import options, reach
 from dgrpo.node.cli.following import following, invite_of
-from dgrpo.node.cli.terminal import printable
+from dgrpo.node.cli.terminal import print_json, printable
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.doctor.findings import Checkup, Finding
 from dgrpo.node.doctor.subject import Past, Subject, read_past
@@ -85,7 +85,10 @@ def doctor(
     from dgrpo.node.doctor.examination import examine
 
     checkup = examine(subject, groups, (lambda _: None) if as_json else _show)
-    print(checkup.model_dump_json() if as_json else _conclusion(checkup))
+    if as_json:
+        print_json(checkup)
+    else:
+        print(_conclusion(checkup))
     raise Exit(0 if checkup.ok else 1)
 
 
