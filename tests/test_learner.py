@@ -10,6 +10,7 @@ from dgrpo.node.grpo.advantages import group_advantages
 from dgrpo.node.policy.groups import Group
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits
+from dgrpo.node.policy.prefills import LONG_PROMPT, scoring_readouts
 from dgrpo.node.swarm.training_settings import GrpoSettings
 
 TEMPERATURE = 0.8
@@ -136,3 +137,17 @@ def test_a_restored_learner_goes_on_bit_for_bit():
         learner.update(random_batch())
     assert first.weights_digest() == second.weights_digest()
     assert first.optimiser_digest() == second.optimiser_digest()
+
+
+def test_prompts_read_on_borrowed_weights_are_forgotten():
+    learner = Learner(random_model("llama"), GrpoSettings(), 1.0)
+    episodes = [Episode((5,) * LONG_PROMPT, (6, 7))]
+
+    @torch.no_grad()
+    def logits():
+        return next(scoring_readouts(learner.model, episodes))[1].whole()
+
+    own = logits()
+    with learner.borrowing({name: 2 * each for name, each in learner.weights().items()}):
+        assert not torch.equal(logits()[0], own[0])
+    assert torch.equal(logits(), own)

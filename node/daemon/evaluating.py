@@ -141,13 +141,8 @@ class Evaluator:
         challenger, learner = self._challenger, self._member.trainer.learner
         assert challenger
         weights = kept_weights(self._file, self._member.genesis.swarm, challenger.round, learner.weights())
-        # vLLM reloads the weights when their version changes.
-        learner.version += 1
-        try:
-            with learner.borrowing(weights):
-                return challenger.instalments.advance(deadline)
-        finally:
-            learner.version += 1
+        with learner.borrowing(weights):
+            return challenger.instalments.advance(deadline)
 
     def _settle(self, challenger: int) -> None:
         last_good = math.inf if self._monitor.halted_at is None else self._monitor.halted_at

@@ -156,10 +156,12 @@ class Learner:
     def borrowing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
         own = self.weights()
         try:
+            self._weights_change()
             for name, parameter in self._parameters.items():
                 parameter.data = weights[name].to(parameter.device)
             yield
         finally:
+            self._weights_change()
             for name, parameter in self._parameters.items():
                 parameter.data = own[name]
 

@@ -11,7 +11,7 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dgrpo.node.errors import InputError, first_line
-from dgrpo.node.policy.lora import add_adapters, halve_frozen_weights
+from dgrpo.node.policy.lora import adapter_base, add_adapters, halve_frozen_weights
 from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.settings import Memory, if_memory_runs_out
 from dgrpo.node.policy.shortcuts import with_shortcuts
@@ -38,6 +38,10 @@ def load_model(
     folder: Path, device: torch.device, manifest: Manifest | None = None, memory: Memory | None = None
 ) -> Model:
     """A policy to train."""
+    if adapter_base(folder):
+        raise InputError(
+            f"{folder} holds a LoRA adapter; export it merged, or go on from its home with `fork`"
+        )
     model = replace(read_model(folder, torch.device("cpu"), torch.float32), memory=memory or Memory())
     if manifest and manifest.lora.rank:
         add_adapters(model.network, manifest.lora)

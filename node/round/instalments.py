@@ -1,43 +1,39 @@
 """A held-out measurement that can be made a little at a time, and that says how sure it is."""
 
-import copy
 import math
 import statistics
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from dgrpo.node.policy.model import Tokens
 from dgrpo.node.round.measures import Evaluation
-from dgrpo.node.round.measuring import evaluate
+from dgrpo.node.round.measuring import evaluation_of, held_out_draws
 from dgrpo.node.round.trainer import Trainer
-from dgrpo.node.tasks.task import Row
 
 # The first batches say little about the pace, so each is at most this many times all before it.
 GROWTH = 4
 
 
-class _OutOfTime(Exception):
-    pass
-
-
 @dataclass
 class Instalments:
-    """It samples in the trainer's place, and keeps the completions from one call to the next."""
+    """It keeps the completions from one call to the next."""
 
     trainer: Trainer
     _completions: list[Tokens] = field(default_factory=list, init=False)
     _seconds: float = field(default=0.0, init=False)
-    _deadline: float = field(default=math.inf, init=False)
 
     def advance(self, deadline: float = math.inf) -> Evaluation | None:
         """None if there is more to do. The trainer must hold the same weights in every call."""
-        self._deadline, stand_in = deadline, copy.copy(self.trainer)
-        stand_in.sample = self._sample  # type: ignore[method-assign]
-        try:
-            return evaluate(stand_in)
-        except _OutOfTime:
-            return None
+        rows, seeds = held_out_draws(self.trainer)
+        # One completion however late it is, so that every measurement ends.
+        least = 1
+        while (done := len(self._completions)) < len(rows):
+            if not (count := max(least, self._affordable(len(rows) - done, deadline))):
+                return None
+            started, least = time.monotonic(), 0
+            self._completions += self.trainer.sample(rows[done : done + count], seeds[done : done + count])
+            self._seconds += time.monotonic() - started
+        return evaluation_of(self.trainer, rows, self._completions)
 
     def standard_error(self) -> float | None:
         """Of a finished measurement's reward. It counts prompts, since one prompt's completions are alike."""
@@ -49,19 +45,8 @@ class Instalments:
                 means.append(statistics.fmean(scored))
         return statistics.stdev(means) / len(means) ** 0.5 if len(means) > 1 else None
 
-    def _sample(self, rows: Sequence[Row], seeds: Sequence[int]) -> list[Tokens]:
-        # One completion however late it is, so that every measurement ends.
-        least = 1
-        while (done := len(self._completions)) < len(rows):
-            if not (count := max(least, self._affordable(len(rows) - done))):
-                raise _OutOfTime
-            started, least = time.monotonic(), 0
-            self._completions += self.trainer.sample(rows[done : done + count], seeds[done : done + count])
-            self._seconds += time.monotonic() - started
-        return self._completions
-
-    def _affordable(self, wanted: int) -> int:
-        if self._deadline == math.inf:
+    def _affordable(self, wanted: int, deadline: float) -> int:
+        if deadline == math.inf:
             return wanted
-        done, seconds_left = len(self._completions), self._deadline - time.monotonic()
+        done, seconds_left = len(self._completions), deadline - time.monotonic()
         return min(GROWTH * done, int(done * seconds_left / self._seconds)) if self._seconds else 0

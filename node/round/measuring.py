@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from dgrpo.node.grpo.monitors import Weighed, figures
 from dgrpo.node.policy.learner import Update
+from dgrpo.node.policy.model import Tokens
 from dgrpo.node.round.batching import Entry, Pass
 from dgrpo.node.round.measures import Evaluation, RoundSummary, Stability, Tally
 from dgrpo.node.round.trainer import Trainer
@@ -65,15 +66,23 @@ def _by_sender(tokens: Weighed, entries: Sequence[Entry]) -> dict[PeerId, Stabil
 
 
 def evaluate(trainer: Trainer) -> Evaluation:
+    rows, seeds = held_out_draws(trainer)
+    return evaluation_of(trainer, rows, trainer.sample(rows, seeds))
+
+
+def held_out_draws(trainer: Trainer) -> tuple[list[Row], list[int]]:
     """With the same seeds every time, so that a change in the result is a change in the model."""
     manifest, held_out = trainer.manifest, trainer.dataset.held_out
     draws = [
         (number, sample) for number in range(len(held_out)) for sample in range(manifest.task.eval_samples)
     ]
     rows = [held_out[number] for number, _ in draws]
-    seeds = [derived_seed("evaluation", manifest.seed, *draw) for draw in draws]
+    return rows, [derived_seed("evaluation", manifest.seed, *draw) for draw in draws]
+
+
+def evaluation_of(trainer: Trainer, rows: Sequence[Row], completions: Sequence[Tokens]) -> Evaluation:
     tally = Tally()
-    for row, tokens in zip(rows, trainer.sample(rows, seeds), strict=True):
+    for row, tokens in zip(rows, completions, strict=True):
         text = trainer.model.decode_completion(tokens)
         _count(trainer, tally, row, text, len(tokens), trainer.reward(row, text))
     return Evaluation(
