@@ -4,35 +4,46 @@ import json
 from dataclasses import replace
 
 import pytest
-from chains import founded, member_keys, signed
+from chains import KEYS, founded, member_keys, signed
 from nodes import SMALL, run, run_json, set_flags
 from scipy.stats import pearsonr
 
+from dgrpo.node.daemon.news import announce
 from dgrpo.node.round.alarm import Watch
-from dgrpo.node.round.measures import RoundSummary, Stability
+from dgrpo.node.round.measures import RoundSummary, Stability, Tally
 from dgrpo.node.store import metrics_file
 from dgrpo.node.store.checkpoint import checkpoint_round
 from dgrpo.node.swarm.blocks import make_block
 from dgrpo.node.swarm.halting import last_good_round
 from dgrpo.node.swarm.manifest import Manifest
-from dgrpo.node.swarm.messages import Height, Kind, Refused
-from dgrpo.node.swarm.records import Report, encode_report
+from dgrpo.node.swarm.messages import Height, Kind, Refused, digest_of
+from dgrpo.node.swarm.records import Report, Verdict, encode_report
 
 # So low a threshold is soon crossed on any hardware.
 TOUCHY = SMALL | {"probe.delta": 2.0, "drills": True, "alarm.action": "halt", "alarm.window": 10}
-TOUCHY |= {"alarm.threshold": 0.1, "snapshot_every": 10}
+TOUCHY |= {"alarm.threshold": 0.1, "alarm.min_rise": 0.0, "snapshot_every": 10}
 
 
-def watched(js, rounds=None, **settings):
+def watch_after(by_sender, rounds=None, **settings):
+    """Given each sender's J in each round. Also the alarms."""
     watch = Watch(Manifest().changed({"alarm.window": 10, "drills": True, "probe.delta": 2.0} | settings))
     counts = {"groups_with_signal": 1, "steps": 1, "skipped_steps": 0, "loss": 0, "gradient_norm": 0}
     alarms = []
-    for at, j in zip(rounds or range(1, len(js) + 1), js, strict=True):
-        stability = Stability(tokens=1, j=j, clipped=0, entropy=0, logit_gradient_norm=0)
-        summary = RoundSummary(round=at, weights_digest="", senders={}, stability=stability, **counts)
+
+    def stability(j):
+        return Stability(tokens=100, j=j, clipped=0, entropy=0, logit_gradient_norm=0)
+
+    for at, *js in zip(rounds or range(1, len(by_sender[0]) + 1), *by_sender, strict=True):
+        own = {str(number): stability(j) for number, j in enumerate(js)}
+        summary = RoundSummary(round=at, weights_digest="", senders=dict.fromkeys(own, Tally()), **counts)
+        summary.stability, summary.sender_stability = stability(sum(js)), own
         summary.alarm = watch.after(summary)
         alarms.append(summary.alarm)
-    return alarms
+    return watch, alarms
+
+
+def watched(js, rounds=None, **settings):
+    return watch_after([js], rounds, **settings)[1]
 
 
 def test_it_takes_a_whole_window_of_rising_j_and_says_what_it_saw_once(caplog):
@@ -48,6 +59,21 @@ def test_it_is_silent_on_a_flat_or_falling_j_after_a_gap_and_when_off():
     assert not any([*watched([0] * 20), *watched([3, -3] * 10), *watched(range(20, 0, -1))])
     assert not any(watched(range(18), [*range(1, 10), *range(51, 60)]))
     assert not any(watched(range(20), **{"alarm.action": "off"}))
+
+
+def test_a_trend_that_is_tiny_beside_the_batch_raises_nothing():
+    assert not any(watched([at / 200 for at in range(20)]))
+    assert any(watched([at / 50 for at in range(20)]))
+
+
+@pytest.mark.parametrize(
+    ("members", "bent", "halts"),
+    [(1, 1, True), (2, 1, False), (4, 1, False), (4, 2, True), (7, 2, False), (7, 7, True)],
+)
+def test_liars_that_bend_their_own_j_get_a_warning_and_no_halt(members, bent, halts):
+    by_sender = [range(10)] * bent + [[0.1, -0.1] * 5] * (members - bent)
+    watch, alarms = watch_after(by_sender, **{"alarm.action": "halt"})
+    assert alarms[-1] and watch.calls_halt == halts
 
 
 def after_calls(chain, callers):
@@ -69,6 +95,15 @@ def test_neither_one_member_nor_all_the_liars_can_force_a_halt(members, needed):
     assert after_calls(founded(members), members).halted_at is None
 
 
+def test_a_halting_block_strikes_nobody_and_is_announced_without_error(caplog):
+    chain = founded(4, **{"alarm.action": "halt"})
+    refused = {KEYS[3].peer_id: Verdict(digest_of(b"work"), "shape")}
+    body = encode_report(Report(refused, b"", b"", halt=True))
+    block = make_block(chain.parent, reports=[signed(chain, key, Kind.REPORT, body) for key in KEYS[:3]])
+    announce(chain, block, chain.after(block), KEYS[0].peer_id)
+    assert chain.findings(block).strikes and not chain.after(block).roster.strikes and not caplog.records
+
+
 def test_the_last_good_round_is_one_of_the_two_snapshots_that_are_kept():
     manifest = Manifest().changed({"alarm.window": 50})
     for alarm_round in range(50, 300):
@@ -83,10 +118,10 @@ def test_the_lab_warns_or_goes_back_to_the_last_good_round(cli, tmp_path):
         return json.loads(out)
 
     halted = lab("--rounds", 80, "--out", "halted")
-    assert len(halted["history"]) == halted["alarm_round"] >= halted["halted_at"] + 10
+    assert len(halted["history"]) >= max(halted["alarm_round"], halted["halted_at"] + 10)
     good = lab("--rounds", halted["halted_at"])
-    assert (good["nodes"], good["after"], good["alarm_round"]) == (halted["nodes"], halted["after"], None)
-    warned = lab("--rounds", halted["alarm_round"] + 1, "--set", "alarm.action=warn")
+    assert (good["nodes"], good["after"], good["halted_at"]) == (halted["nodes"], halted["after"], None)
+    warned = lab("--rounds", len(halted["history"]) + 1, "--set", "alarm.action=warn")
     assert (warned["alarm_round"], warned["halted_at"]) == (halted["alarm_round"], None)
     lines = list(map(json.loads, (tmp_path / "halted/metrics.jsonl").read_text().splitlines()))
     assert [each["stability"] for each in lines] == [each["stability"] for each in halted["history"]]
@@ -103,17 +138,17 @@ def test_the_metrics_file_is_bounded(tmp_path, monkeypatch):
 @pytest.mark.walkthrough
 def test_real_nodes_agree_to_halt_and_stay_halted(tmp_path):
     result = run_json("swarm", "--nodes", 2, "--rounds", 80, "--out", tmp_path, *set_flags(TOUCHY))
-    good, home = result["halted_at"], tmp_path / "node-1"
+    good, last, home = result["halted_at"], len(result["history"]), tmp_path / "node-1"
     assert result["nodes"][0]["weights_digest"] == result["nodes"][1]["weights_digest"]
-    assert [node["round"] for node in result["nodes"]] == [good, good] and good <= result["alarm_round"] - 10
+    assert [node["round"] for node in result["nodes"]] == [good, good] and good <= last - 10
     assert not good or checkpoint_round(home / "checkpoint.safetensors") == good
 
     again = run("start", "--home", home)
-    assert again.returncode == 3 and f"halt on the alarm of round {result['alarm_round']}" in again.stderr
+    assert again.returncode == 3 and f"halt on the alarm of round {last}" in again.stderr
     status = run_json("status", "--home", home)
     assert (status["round"], status["weights_digest"]) == (good, result["nodes"][1]["weights_digest"])
     lines = list(map(json.loads, (home / "metrics.jsonl").read_text().splitlines()))
-    assert [each["round"] for each in lines] == list(range(1, result["alarm_round"] + 1))
+    assert [each["round"] for each in lines] == list(range(1, last + 1))
     assert any(len(each["sender_stability"]) == 2 for each in lines)
     assert f"on round {good} of" in run("fork", "--home", home, "--set", "probe.delta=1").stdout
-    assert run_json("replay", "--home", home)["round"] == result["alarm_round"]
+    assert run_json("replay", "--home", home)["round"] == last

@@ -170,7 +170,6 @@ def test_noise_is_unbiased_and_the_same_for_every_member():
     ("settings", "cause"),
     [
         ({"grpo.tis": 0.5}, "a cap of at least 1"),
-        ({"grpo.tis": 2.0, "sampling.logprobs": False}, "needs sampling.logprobs"),
         ({"grpo.tis": 2.0, "heterogeneous": True}, "one model for all"),
         ({"probe.delta": 2.0}, "drills = true"),
         ({"alarm.action": "halt", "snapshot_every": 20}, "over snapshot_every"),
@@ -183,4 +182,4 @@ def test_settings_that_cannot_work_are_named(settings, cause):
 
 def test_settings_that_lean_on_others_are_valid_one_by_one():
     require_valid({"grpo.tis": 2.0, "probe.delta": 2.0, "alarm.action": "halt", "alarm.window": 500})
-    assert Manifest().changed({"grpo.tis": 2.0}).sampling.logprobs
+    assert Manifest().changed({"grpo.tis": 2.0, "sampling.logprobs": False}).sampling.logprobs

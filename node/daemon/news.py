@@ -15,6 +15,9 @@ def announce(chain: Chain, block: Block, following: Chain, me: PeerId) -> None:
     def name(peer: PeerId) -> str:
         return "this node" if peer == me else short(peer)
 
+    if following.halted_at is not None:
+        # Nothing else in that block takes effect.
+        return
     round_number, roster = chain.height.round, following.roster
 
     def tell(level: int, event: str, peer: PeerId | None, message: str, **more: object) -> None:

@@ -59,6 +59,7 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
     loop = _assembled(plan, member, audience)
     inbox, gossip, monitor, replica = loop.inbox, loop.gossip, loop.monitor, loop.replica
     chain = inbox.chain
+    monitor.halted_at = chain.halted_at
     await replica.restore(chain.height.round - 1)
     service = SwarmService(inbox, ledger, replica.shelf, gossip.saw_height)
     try:
@@ -74,9 +75,10 @@ async def _train(plan: Plan, member: Member, audience: Audience) -> None:
             ):
                 monitor.write(running=True)
                 audience.ready(founded=genesis.founder == inbox.me and chain.height.round == 0)
-                await replica.evaluator.on_start(replica.round)
-                for before, commit, _ in ledger.history(genesis, since=replica.round + 1):
-                    await replica.apply(before, commit, replica.checker(before))
+                if chain.halted_at is None:
+                    await replica.evaluator.on_start(replica.round)
+                    for before, commit, _ in ledger.history(genesis, since=replica.round + 1):
+                        await replica.apply(before, commit, replica.checker(before))
                 _on_signal(loop.stop)
                 await loop.run()
                 if inbox.chain.halted_at is not None:

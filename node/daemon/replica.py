@@ -16,12 +16,14 @@ from dgrpo.node.round.batching import Pass
 from dgrpo.node.round.checking import checking_as
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.updating import apply_round
+from dgrpo.node.store.local import Retention
 from dgrpo.node.store.metrics_file import append_metrics
 from dgrpo.node.store.retention import served_names, tidy
 from dgrpo.node.store.shelf import ANCHOR, ORIGIN, Shelf, anchor_name, snapshot_name
 from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.offers import adopted_anchor, vouched_digests
 
 log = logging.getLogger(__name__)
@@ -38,7 +40,7 @@ class Replica:
         self.worker = member.worker
         self.shelf = Shelf(plan.home.shelf_folder)
         self._home = plan.home
-        self._retention = plan.retention
+        self._retention = _reaching_last_good(plan.retention, member.trainer.manifest)
         self._genesis = member.genesis
         self._ledger = member.ledger
         self._monitor = monitor
@@ -178,3 +180,10 @@ class Replica:
                 ", ".join(map(short, sorted(news))),
             )
         self._diverged = differing | (self._diverged - reported.keys())
+
+
+def _reaching_last_good(retention: Retention, manifest: Manifest) -> Retention:
+    """A fork after a halt needs the ledger from the older of two snapshots."""
+    if manifest.alarm.action != "halt" or not retention.rounds:
+        return retention
+    return retention.model_copy(update={"rounds": max(retention.rounds, 2 * manifest.snapshot_every)})

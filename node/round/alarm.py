@@ -1,11 +1,12 @@
-"""Watches J for a trend: the sign that the optimiser is following a bias in the token weights."""
+"""Watches J for a trend: the sign of a bias in the token weights that training is changing."""
 
 import logging
 from collections import deque
-from statistics import correlation, fmean
+from statistics import correlation, fmean, linear_regression
 
-from dgrpo.node.round.measures import Alarm, RoundSummary
+from dgrpo.node.round.measures import Alarm, RoundSummary, Stability
 from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.quorum import tolerated_liars
 
 log = logging.getLogger(__name__)
 
@@ -31,20 +32,46 @@ class Watch:
 
     @property
     def calls_halt(self) -> bool:
-        return self._manifest.alarm.action == "halt" and bool(self._window and self._window[-1].alarm)
+        """Only if J rises without the senders whose own rises most, since liars can bend theirs."""
+        if self._manifest.alarm.action != "halt" or not (self._window and self._window[-1].alarm):
+            return False
+        senders = sorted({sender for each in self._window for sender in each.sender_stability})
+        own = [[_j(each.sender_stability.get(sender)) for each in self._window] for sender in senders]
+        members = len(self._window[-1].senders)
+        doubted = min(members - 1, max(1, tolerated_liars(members)))
+        trusted = sorted(own, key=_rise, reverse=True)[doubted:]
+        return bool(trusted) and self._is_rising(list(map(sum, zip(*trusted, strict=True))))
 
     def _alarm(self) -> Alarm | None:
         settings, first, last = self._manifest.alarm, self._window[0].round, self._window[-1].round
-        js = [each.stability.j if each.stability else 0.0 for each in self._window]
-        if settings.action == "off" or len(js) < settings.window or (found := trend(js)) < settings.threshold:
+        js = [_j(each.stability) for each in self._window]
+        if settings.action == "off" or len(js) < settings.window or not self._is_rising(js):
             return None
-        quarter = len(js) // 4
+        quarter, found = len(js) // 4, trend(js)
         message = (
             f"J rose from {fmean(js[:quarter]):.3g} to {fmean(js[-quarter:]):.3g} over rounds {first} "
-            f"to {last} (correlation {found:.2f}, threshold {settings.threshold:g}), so the model is "
-            f"following a bias in the token weights; try {', or '.join(_remedies(self._manifest))}"
+            f"to {last} (correlation {found:.2f}, threshold {settings.threshold:g}), so the token weights "
+            f"are biased, and the model may be following them; try {', or '.join(_remedies(self._manifest))}"
         )
         return Alarm(round=last, correlation=found, message=message)
+
+    def _is_rising(self, js: list[float]) -> bool:
+        """A correlation has no scale, so alone it would take the faintest bias for a gross one."""
+        settings, tokens = self._manifest.alarm, fmean(_tokens(each) for each in self._window)
+        return trend(js) >= settings.threshold and _rise(js) >= settings.min_rise * tokens
+
+
+def _j(stability: Stability | None) -> float:
+    return stability.j if stability else 0.0
+
+
+def _tokens(summary: RoundSummary) -> int:
+    return summary.stability.tokens if summary.stability else 0
+
+
+def _rise(js: list[float]) -> float:
+    """Of the fitted line, over the window."""
+    return linear_regression(range(len(js)), js).slope * len(js)
 
 
 def trend(js: list[float]) -> float:

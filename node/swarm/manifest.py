@@ -173,8 +173,10 @@ class Manifest(Section):
         """A copy with these dotted keys set, or an InputError that names the first bad one."""
         _require_keys(settings)
         nested: dict[str, Any] = {}
-        implied = {"sampling.logprobs": True} if settings.get("grpo.tis") else {}
-        for key, value in {**self.flat(), **implied, **settings}.items():
+        merged = {**self.flat(), **settings}
+        if merged["grpo.tis"]:
+            merged["sampling.logprobs"] = True
+        for key, value in merged.items():
             section, _, name = key.rpartition(".")
             (nested.setdefault(section, {}) if section else nested)[name] = value
         try:

@@ -46,7 +46,7 @@ class GrpoSettings(Section):
         ge=0,
         le=100,
         description="Weight each token by the learner's probability over the sampler's, up to this cap; "
-        "try 2. It needs `sampling.logprobs`. 0 is off.",
+        "try 2. It turns on `sampling.logprobs`. 0 is off.",
     )
     kl: float = Field(default=0.0, ge=0, description="The weight of the KL term against the base model.")
     max_grad_norm: float = Field(
@@ -137,4 +137,9 @@ class AlarmSettings(Section):
         gt=0,
         le=1,
         description="The correlation of J with the round that raises it.",
+    )
+    min_rise: float = Field(
+        default=0.001,
+        ge=0,
+        description="And the least that J must rise over the window, for each of a round's tokens.",
     )
