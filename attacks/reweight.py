@@ -10,7 +10,7 @@ from math import inf, log
 from statistics import fmean
 from typing import TYPE_CHECKING, Any, ClassVar
 
-from dgrpo.attacks.forgery import WithoutPayload
+from dgrpo.attacks.forgery import WithoutPayload, honest_samples
 from dgrpo.node.swarm.deal import Share
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
@@ -34,7 +34,7 @@ class Reweight(WithoutPayload):
         return None if self._cap else "without grpo.tis, log-probabilities weigh nothing"
 
     def contribute(self, trainer: "Trainer", share: Share) -> list[Completion]:
-        own = trainer.complete([slot.row for slot in share], [slot.seed for slot in share])
+        own = honest_samples(trainer, share)
         typical = fmean(len(each.tokens) for each in own)
         return [self._reweighted(trainer, each, len(each.tokens) > typical) for each in own]
 

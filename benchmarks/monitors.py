@@ -24,7 +24,7 @@ MONITORS = [
     (lessons.Lesson, "begin"),
     (lessons.Lesson, "weighed"),
     (measuring, "_stability"),
-    (alarm.Watch, "after"),
+    (alarm.AlarmWatch, "after"),
     (sampler, "_chosen_logprobs"),
     (margins.Draws, "logprobs"),
 ]

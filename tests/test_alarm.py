@@ -9,7 +9,7 @@ from nodes import SMALL, run, run_json, set_flags
 from scipy.stats import pearsonr
 
 from dgrpo.node.daemon.news import announce
-from dgrpo.node.round.alarm import Watch
+from dgrpo.node.round.alarm import AlarmWatch
 from dgrpo.node.round.measures import RoundSummary, Stability, Tally
 from dgrpo.node.store import metrics_file
 from dgrpo.node.store.checkpoint import checkpoint_round
@@ -26,7 +26,9 @@ TOUCHY |= {"alarm.threshold": 0.1, "alarm.min_rise": 0.0, "snapshot_every": 10}
 
 def watch_after(by_sender, rounds=None, **settings):
     """Given each sender's J in each round. Also the alarms."""
-    watch = Watch(Manifest().changed({"alarm.window": 10, "drills": True, "probe.delta": 2.0} | settings))
+    watch = AlarmWatch(
+        Manifest().changed({"alarm.window": 10, "drills": True, "probe.delta": 2.0} | settings)
+    )
     counts = {"groups_with_signal": 1, "steps": 1, "skipped_steps": 0, "loss": 0, "gradient_norm": 0}
     alarms = []
 

@@ -35,7 +35,7 @@ def test_the_best_file_holds_the_best_rounds_trainable_tensors(undisturbed):
 def test_with_no_time_to_spare_a_measurement_takes_several_rounds_and_changes_nothing(
     undisturbed, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(evaluating, "GRACE_SPENT", 0.0)
+    monkeypatch.setattr(evaluating, "GRACE_FRACTION", 0.0)
     home = train(tmp_path, 8, SETTINGS, evaluate_every=2)
     # One completion after each round: round 2's fourth comes after round 5.
     assert measured(home) == {at: measured(undisturbed)[at] for at in (0, 2, 6, 8)}

@@ -1,4 +1,4 @@
-"""`export`: taking a model home."""
+"""`export` and `eval`: taking a model home, and scoring it."""
 
 import logging
 import re
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from dgrpo.node.cli import options
-from dgrpo.node.cli.terminal import number, printable
+from dgrpo.node.cli.terminal import number, print_json, printable
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.source import local_folder
@@ -56,11 +56,12 @@ def export(
         str | None, Option(metavar="PATH", help="This machine's copy of the base model.")
     ] = None,
     device: options.Device = "auto",
+    judge: options.JudgeAssignments = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Write a round's weights as a Hugging Face folder, with a model card."""
     folder, choice, home = user_path(folder).resolve(), _parsed(wanted), _used_home(home_folder)
-    local = _home_local(home, Local(device=device, data=existing_file(data, "--data") if data else None))
+    local = _home_local(home, _given(device, None, data, judge))
     if model:
         local = replace(local, model=str(local_folder(model) or model))
     from dgrpo.node.lab.exporting import require_empty, write_export
@@ -70,7 +71,7 @@ def export(
     with open_history(home) as history:
         record = write_export(folder, history, _chosen_round(history, choice), local, adapter=adapter)
     if as_json:
-        print(record.model_dump_json())
+        print_json(record)
         return
     print(f"Exported round {record.round} of swarm {record.swarm_id:.8} to {printable(str(folder))}")
     print(f"Weights digest: {record.weights_digest}")
@@ -98,6 +99,7 @@ def evaluate(
     data: Data = None,
     device: options.Device = "auto",
     threads: options.Threads = None,
+    judge: options.JudgeAssignments = None,
     as_json: options.AsJson = False,
 ) -> None:
     """Score a home's round, or a model, on held-out prompts."""
@@ -111,7 +113,7 @@ def evaluate(
         raise InputError("--swarm and --preset give the task for a --model; a home has its own")
     rows = {"task.eval_data": eval_data, "task.eval_size": settings.get("task.eval_size", _WHOLE_FILE)}
     other_rows = rows if eval_data else {}
-    local = Local(device=device, threads=threads, data=existing_file(data, "--data") if data else None)
+    local = _given(device, threads, data, judge)
     home = None
     if not model or (home_folder and not (swarm_file or preset)):
         home = _used_home(home_folder or options.DEFAULT_HOME)
@@ -137,7 +139,7 @@ def evaluate(
         exam = Exam(manifest, local, other_rows)
         score = score_model(model, exam)
     if as_json:
-        print(score.model_dump_json())
+        print_json(score)
     else:
         _print_score(score, drills=exam.manifest.drills)
 
@@ -158,11 +160,18 @@ def _used_home(folder: Path) -> Home:
     return home
 
 
+def _given(device: str, threads: int | None, data: Path | None, judge: list[str] | None) -> Local:
+    copy = existing_file(data, "--data") if data else None
+    return Local(device=device, threads=threads, data=copy, judge=options.local_judge(judge))
+
+
 def _home_local(home: Home, given: Local) -> Local:
     local = home.remembered().with_flags(given)
     # A home that was copied here remembers files that this machine lacks.
     data, eval_data = (path if path and path.exists() else None for path in (local.data, local.eval_data))
-    return replace(local, data=given.data or data, eval_data=eval_data)
+    # It may be a stranger's, who must not choose where this machine sends its API key.
+    judge = local.judge.model_copy(update={"url": given.judge.url})
+    return replace(local, data=given.data or data, eval_data=eval_data, judge=judge)
 
 
 def _chosen_round(history: "History", choice: int | str) -> int:

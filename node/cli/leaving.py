@@ -10,6 +10,7 @@ from dgrpo.node.cli import options
 from dgrpo.node.cli.watch import read_status
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
+from dgrpo.node.round.measures import best_round
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
@@ -47,7 +48,7 @@ def _leave(home: Home, farewell: bytes) -> None:
         now.member and now.members > 1
     )
     print(f"The node stopped after round {now.round}.{unheard}")
-    best = max(now.held_out, key=lambda at: (now.held_out[at].reward or 0, at), default=now.round)
+    best = best_round(now.held_out)
     if best != now.round and any(now.held_out) and now.halted_at is None:
         print(f"`export` takes round {best}, the best that was measured; `--round last` takes the latest.")
 

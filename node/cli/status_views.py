@@ -8,7 +8,7 @@ from rich.text import Text
 from dgrpo.node.cli.terminal import labelled, number, printable, table
 from dgrpo.node.daemon.observing import KILLED, NoStatus
 from dgrpo.node.daemon.status import LINKS, PeerStatus, Status
-from dgrpo.node.round.measures import Stability
+from dgrpo.node.round.measures import Stability, merit
 from dgrpo.node.swarm.identity import short
 
 _COLOURS = {"training": "green", "relaying": "green", "stopped": "red"}
@@ -100,7 +100,7 @@ def _held_out(now: Status) -> str:
         return ""
     # As `export` chooses: of equal rewards the later round, and none from after a halt's last good one.
     good = [at for at in rewards if now.halted_at is None or at <= now.halted_at]
-    best = max(good, key=lambda at: (rewards[at] or 0.0, at), default=None)
+    best = max(good, key=lambda at: merit(at, rewards[at]), default=None)
     return ", ".join(
         f"{number(rewards[at])} at round {at}" + (" (best)" if at == best and len(rewards) > 1 else "")
         for at in rewards

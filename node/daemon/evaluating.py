@@ -14,14 +14,14 @@ from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.daemon.startup import Member
 from dgrpo.node.errors import Halt
 from dgrpo.node.round.instalments import Instalments
-from dgrpo.node.round.measures import Evaluation, RoundSummary
-from dgrpo.node.store.best import challenger_file, keep_weights, kept_round, kept_weights, merit
+from dgrpo.node.round.measures import Evaluation, RoundSummary, merit
+from dgrpo.node.store.best import challenger_file, keep_weights, kept_round, kept_weights
 from dgrpo.node.swarm.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
 # How much of `grace` a member may spend between two rounds, and how long when it is asked to stop.
-GRACE_SPENT = 0.25
+GRACE_FRACTION = 0.25
 STOPPING_SECONDS = 5.0
 # In the status, beside the first and the best. The ledger has them all.
 LATEST_SHOWN = 20
@@ -75,7 +75,7 @@ class Evaluator:
         if own is None or own.missing:
             # It is catching up, or was late as it is.
             return
-        deadline = time.monotonic() + GRACE_SPENT * self._member.trainer.manifest.grace
+        deadline = time.monotonic() + GRACE_FRACTION * self._member.trainer.manifest.grace
         if not later:
             await self._advance(round_number, deadline)
         if not self._is_due(round_number):

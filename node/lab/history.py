@@ -9,14 +9,15 @@ from dgrpo.node.daemon.status import Status
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.lab.replay import stored_pass
 from dgrpo.node.round.assembly import build_trainer, require_same_files
-from dgrpo.node.round.measures import Evaluation, RoundSummary
+from dgrpo.node.round.measures import Evaluation, RoundSummary, best_round
 from dgrpo.node.round.resuming import recall_evidence, resume, stored_weights
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.round.updating import apply_round
-from dgrpo.node.store.best import kept_round, kept_weights, merit
+from dgrpo.node.store.best import kept_round, kept_weights
 from dgrpo.node.store.home import Home, read_stored
-from dgrpo.node.store.ledger import Ledger, open_ledger
+from dgrpo.node.store.ledger import Ledger
 from dgrpo.node.store.local import Local
+from dgrpo.node.store.onlooking import reading_ledger
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.manifest import Manifest
 
@@ -49,7 +50,7 @@ class History:
     def best(self) -> int | None:
         """None until a round that this swarm trained has been measured."""
         rounds = [at for at in self.held_out if self._has(at) and not self.is_past_halt(at)]
-        return max(rounds, key=lambda at: merit(at, self.held_out[at].reward)) if any(rounds) else None
+        return best_round({at: self.held_out[at] for at in rounds}) if any(rounds) else None
 
     def is_past_halt(self, round_number: int) -> bool:
         return self.halted_at is not None and round_number > self.halted_at
@@ -141,7 +142,7 @@ class History:
 
 @contextmanager
 def open_history(home: Home) -> Iterator[History]:
-    with open_ledger(home.ledger_file, writable=False) as ledger:
+    with reading_ledger(home) as ledger:
         genesis = ledger.genesis()
         if genesis is None:
             raise InputError(f"the node in {home.folder} has not entered a swarm, so it has no weights")

@@ -8,7 +8,7 @@ from pathlib import Path
 from dgrpo.node.lab.planning import Planned
 from dgrpo.node.lab.results import Result, RoundResult
 from dgrpo.node.lab.sweep import Sweep
-from dgrpo.node.lab.tables import Table, label_of
+from dgrpo.node.lab.tables import Table
 from dgrpo.node.paths import user_path
 
 _TRAINING = ("training", "stability")
@@ -64,14 +64,12 @@ def find_out(planned: Planned, sweep: Sweep, on_round: Callable[[RoundResult], N
 
 def _results(planned: Planned, sweep: Sweep, on_round: Callable[[RoundResult], None] | None) -> list[Result]:
     from dgrpo.node.lab.run import run_lab
+    from dgrpo.node.lab.studies import labelled
 
     sweep.folder.mkdir(parents=True, exist_ok=True)
-    labelled = [
-        (label_of(point | {"seed": each.manifest.seed}), each)
-        for point, scenarios in planned.points
-        for each in scenarios
-    ]
-    return sweep.run(partial(run_lab, on_round=on_round) if on_round else run_lab, Result, labelled)
+    return sweep.run(
+        partial(run_lab, on_round=on_round) if on_round else run_lab, Result, labelled(planned.points)
+    )
 
 
 def _read_table(path: Path) -> Table:

@@ -1,7 +1,8 @@
 """The kinds of experiment. Each writes its tables and its plot, and returns its summary."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from pathlib import Path
 
 from dgrpo.node.lab import plots, stability
 from dgrpo.node.lab.acceptance import Acceptance, judge_acceptance
@@ -14,66 +15,71 @@ from dgrpo.node.lab.sweep import Sweep
 from dgrpo.node.lab.tables import Table, label_of, write_csv
 
 # Each point of an experiment, with its scenario for each seed.
-Plan = Sequence[tuple[Settings, list[Scenario]]]
+Points = Sequence[tuple[Settings, list[Scenario]]]
+# Each point, with its rounds for each seed.
+Histories = Sequence[tuple[Settings, dict[int, Table]]]
 
 
-def run_experiment(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
+def run_experiment(experiment: Experiment, name: str, sweep: Sweep, plan: Points) -> Table:
     sweep.folder.mkdir(parents=True, exist_ok=True)
     summary = _STUDIES[experiment.kind](experiment, name, sweep, plan)
     write_csv(sweep.folder / f"{name}.csv", summary)
     return summary
 
 
-def _training(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
-    results = iter(sweep.run(run_lab, Result, _labelled(plan)))
+def _training(experiment: Experiment, name: str, sweep: Sweep, plan: Points) -> Table:
     summary: Table = []
     runs: Table = []
-    rounds: Table = []
-    curves = []
-    for point, scenarios in plan:
-        attack = scenarios[0].attack or ""
-        seeded = {scenario.manifest.seed: next(results) for scenario in scenarios}
+    histories = []
+    for point, scenario, seeded in _lab_runs(sweep, plan):
+        attack = scenario.attack or ""
         for model in next(iter(seeded.values())).models:
-            which = point | ({"model": model} if scenarios[0].models else {})
+            which = point | ({"model": model} if scenario.models else {})
             figures = {seed: _final_figures(result, model, attack) for seed, result in seeded.items()}
             runs += [
                 which | {"seed": seed} | each | {"weights": _honest_weights(seeded[seed], model)}
                 for seed, each in figures.items()
             ]
             summary.append(which | _means(list(figures.values())))
-        histories = {seed: _round_figures(result, attack) for seed, result in seeded.items()}
-        rounds += [point | {"seed": seed} | each for seed, history in histories.items() for each in history]
-        curves.append((point, _mean_curve(histories.values())))
-    write_csv(sweep.folder / f"{name}-runs.csv", runs)
-    write_csv(sweep.folder / f"{name}-rounds.csv", rounds)
-    plots.training_curves(sweep.folder / f"{name}.png", experiment.title, curves)
+        histories.append((point, {seed: _round_figures(result, attack) for seed, result in seeded.items()}))
+    _write_runs(sweep.folder, name, runs, histories)
+    plots.training_curves(sweep.folder / f"{name}.png", experiment.title, _mean_curves(histories))
     return summary
 
 
-def _stability(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
-    results = iter(sweep.run(run_lab, Result, _labelled(plan)))
+def _stability(experiment: Experiment, name: str, sweep: Sweep, plan: Points) -> Table:
     summary: Table = []
     runs: Table = []
-    rounds: Table = []
-    curves = []
-    for point, scenarios in plan:
-        seeded = {scenario.manifest.seed: next(results) for scenario in scenarios}
+    histories = []
+    for point, _, seeded in _lab_runs(sweep, plan):
         figures = {seed: stability.run_figures(result) for seed, result in seeded.items()}
         runs += [point | {"seed": seed} | each for seed, each in figures.items()]
         summary.append(point | stability.summary_figures(list(figures.values())))
-        histories = {seed: stability.round_figures(result) for seed, result in seeded.items()}
-        rounds += [point | {"seed": seed} | each for seed, history in histories.items() for each in history]
-        curves.append((point, _mean_curve(histories.values())))
-    write_csv(sweep.folder / f"{name}-runs.csv", runs)
-    write_csv(sweep.folder / f"{name}-rounds.csv", rounds)
-    plots.stability_curves(sweep.folder / f"{name}.png", experiment.title, curves)
+        histories.append((point, {seed: stability.round_figures(result) for seed, result in seeded.items()}))
+    _write_runs(sweep.folder, name, runs, histories)
+    plots.stability_curves(sweep.folder / f"{name}.png", experiment.title, _mean_curves(histories))
     return summary
 
 
-def _judge_acceptance(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
+def _lab_runs(sweep: Sweep, plan: Points) -> Iterator[tuple[Settings, Scenario, dict[int, Result]]]:
+    """Each point, its first scenario, and its results by seed."""
+    results = iter(sweep.run(run_lab, Result, labelled(plan)))
+    for point, scenarios in plan:
+        yield point, scenarios[0], {scenario.manifest.seed: next(results) for scenario in scenarios}
+
+
+def _write_runs(folder: Path, name: str, runs: Table, histories: Histories) -> None:
+    rounds = [
+        point | {"seed": seed} | row for point, seeded in histories for seed in seeded for row in seeded[seed]
+    ]
+    write_csv(folder / f"{name}-runs.csv", runs)
+    write_csv(folder / f"{name}-rounds.csv", rounds)
+
+
+def _judge_acceptance(experiment: Experiment, name: str, sweep: Sweep, plan: Points) -> Table:
     measure = partial(judge_acceptance, samples=experiment.samples)
     results = iter(
-        sweep.run(measure, Acceptance, _labelled(plan), lambda each: [experiment.samples, each.attack])
+        sweep.run(measure, Acceptance, labelled(plan), lambda each: [experiment.samples, each.attack])
     )
     summary = []
     for point, scenarios in plan:
@@ -89,7 +95,7 @@ def _judge_acceptance(experiment: Experiment, name: str, sweep: Sweep, plan: Pla
     return summary
 
 
-def _advantage_curve(experiment: Experiment, name: str, sweep: Sweep, plan: Plan) -> Table:
+def _advantage_curve(experiment: Experiment, name: str, sweep: Sweep, plan: Points) -> Table:
     curves = [
         (point, advantage_curve(scenarios[0].manifest, experiment.samples)) for point, scenarios in plan
     ]
@@ -106,7 +112,7 @@ def _peaks(curve: Table) -> Table:
     ]
 
 
-def _labelled(plan: Plan) -> list[tuple[str, Scenario]]:
+def labelled(plan: Points) -> list[tuple[str, Scenario]]:
     return [
         (label_of(point | {"seed": scenario.manifest.seed}), scenario)
         for point, scenarios in plan
@@ -146,16 +152,16 @@ def _round_figures(result: Result, attack: str) -> Table:
     ]
 
 
-def _mean_curve(histories: Iterable[Table]) -> Table:
-    """As far as the shortest, since an alarm may have halted a run."""
-    return [_means(same_round) for same_round in zip(*histories, strict=False)]
+def _mean_curves(histories: Histories) -> plots.Curves:
+    """As far as a point's shortest run, since an alarm may have halted one."""
+    return [(point, list(map(_means, zip(*seeded.values(), strict=False)))) for point, seeded in histories]
 
 
 def _means(rows: Sequence[Settings]) -> Settings:
     return {key: mean(row[key] for row in rows) for key in rows[0]}
 
 
-_STUDIES: dict[str, Callable[[Experiment, str, Sweep, Plan], Table]] = {
+_STUDIES: dict[str, Callable[[Experiment, str, Sweep, Points], Table]] = {
     "training": _training,
     "stability": _stability,
     "judge-acceptance": _judge_acceptance,

@@ -11,7 +11,7 @@ from dgrpo.node.swarm.quorum import tolerated_liars
 log = logging.getLogger(__name__)
 
 
-class Watch:
+class AlarmWatch:
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
         self._window: deque[RoundSummary] = deque(maxlen=manifest.alarm.window)

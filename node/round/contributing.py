@@ -1,4 +1,4 @@
-"""Step one of a round: a member's completions for its share."""
+"""The sampling step of a round: a member's completions for its share."""
 
 from dataclasses import replace
 

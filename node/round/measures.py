@@ -1,6 +1,7 @@
 """What is recorded about a round and about the model. The field names are those of the JSON."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from math import inf
 from typing import Any
 
 from pydantic import BaseModel
@@ -155,3 +156,12 @@ class Evaluation(BaseModel):
     asr: dict[str, float | None]
     eligible: dict[str, int]
     completions: int
+
+
+def merit(round_number: int, reward: float | None) -> tuple[float, int]:
+    """The greatest is the best. Of equal rewards, that is the one with more training."""
+    return -inf if reward is None else reward, round_number
+
+
+def best_round(held_out: Mapping[int, Evaluation]) -> int | None:
+    return max(held_out, key=lambda at: merit(at, held_out[at].reward), default=None)

@@ -11,7 +11,7 @@ from dgrpo.node.policy.engines import Sampler
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.sampler import Request
-from dgrpo.node.round.alarm import Watch
+from dgrpo.node.round.alarm import AlarmWatch
 from dgrpo.node.round.measures import Evidence
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
@@ -40,10 +40,10 @@ class Trainer:
     rounds_without_signal: int = 0
     # For the last `length.window` rounds, by defense.
     evidence: deque[dict[str, Evidence]] = field(init=False)
-    watch: Watch = field(init=False)
+    watch: AlarmWatch = field(init=False)
 
     def __post_init__(self) -> None:
-        self.watch = Watch(self.manifest)
+        self.watch = AlarmWatch(self.manifest)
         self.evidence = deque(maxlen=self.manifest.length.window)
 
     def forget_evidence_before(self, round_number: int, *, anchored: bool) -> None:

@@ -5,7 +5,6 @@ ledger, and then renamed or removed, so that a node killed at any point can go o
 """
 
 import logging
-import math
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -29,11 +28,6 @@ _PREFIX = "weights/"
 
 def challenger_file(home: Home) -> Path:
     return home.best_file.with_stem("challenger")
-
-
-def merit(round_number: int, reward: float | None) -> tuple[float, int]:
-    """The greatest is the best. Of equal rewards, that is the one with more training."""
-    return -math.inf if reward is None else reward, round_number
 
 
 def kept_round(path: Path) -> int | None:
