@@ -33,11 +33,12 @@ import vllm_cpu_shim"""
     "settings",
     [
         {"grpo.lr": 3e-3},
+        {"grpo.lr": 3e-3, "sampling.logprobs": True, "sampling.temperature": 1.0},
         {"grpo.lr": 3e-3, "lora.rank": 4},
         SMOL | {"grpo.lr": 2e-4},
         SMOL | {"grpo.lr": 1e-3, "lora.rank": 8},
     ],
-    ids=["tiny", "tiny-lora", "smol", "smol-lora"],
+    ids=["tiny", "tiny-logprobs", "tiny-lora", "smol", "smol-lora"],
 )
 def test_it_samples_the_same_tokens_before_and_after_updates(shim, settings):
     given = ["cpu", "float32", "tiny", json.dumps(FEW | {"sampling.temperature": 0.9} | settings)]
@@ -48,6 +49,8 @@ def test_it_samples_the_same_tokens_before_and_after_updates(shim, settings):
     for stage in stages:
         assert stage["vllm"] == stage["settled"] == stage["transformers"]
         assert stage["logprobs"][0] == pytest.approx(stage["logprobs"][1], abs=2e-4)
+        assert stage["claims"][0] == pytest.approx(stage["claims"][1], abs=2e-4)
+        assert bool(stage["claims"][0]) == ("sampling.logprobs" in settings)
     for before, after in itertools.pairwise(stages):
         assert abs(before["logprobs"][0] - after["logprobs"][0]) > 2e-3
     assert stages[0]["vllm"] != stages[-1]["vllm"]

@@ -12,7 +12,7 @@ from vllm import SamplingParams
 
 from dgrpo.node.policy.groups import Group
 from dgrpo.node.policy.rereading import Claim, deviations
-from dgrpo.node.policy.sampler import Request, sample
+from dgrpo.node.policy.sampler import Request, draw, sample
 from dgrpo.node.policy.settings import Engine, Memory
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.store.local import Local, Precision, published
@@ -39,6 +39,10 @@ def compare(trainer, requests):
         "settled": [each.tokens for each in trainer.sampler.draw(requests)],
         "transformers": sample(model, requests, sampling),
         "largest_margin": max((each.margin for each in deviations(model, claims, sampling, 0.05)), default=0),
+        "claims": [
+            [each for made in side for each in made.logprobs]
+            for side in (drafted, draw(model, requests, sampling))
+        ],
         "logprobs": [found.logprob, learners],
     }
 
