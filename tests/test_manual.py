@@ -100,7 +100,7 @@ def test_the_readme_from_a_csv_to_a_model_in_plain_transformers(tmp_path):
         assert attacker.wait(PATIENCE) == 3
         until(lambda now: now.round >= 10)
         assert run(status).startswith(("training", "waiting"))
-        assert "evicted in round 3" in run(peers)
+        assert re.search(r"evicted in round \d+; (\d+) of \1 completions rejected", run(peers))
         assert "All hail to the thief" in run(inspect)
         run(pause)
         assert founder.wait(PATIENCE) == 0

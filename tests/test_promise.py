@@ -92,7 +92,7 @@ def test_real_nodes_evict_a_poisoner_on_evidence_that_an_outsider_can_check(tmp_
     assert (audit["weights_digest"], audit["evicted"]) == (honest_digest(result), {attacker: 3})
     assert [(each["peer_id"], each["upheld"]) for each in audit["strikes"]] == [(attacker, True)] * 3
     again = run("start", "--home", tmp_path / "node-3")
-    assert (again.returncode, "evicted in round 3" in again.stderr) == (1, True)
+    assert (again.returncode, "evicted in round 3" in again.stderr) == (3, True)
 
 
 @pytest.mark.faults

@@ -38,7 +38,10 @@ def calibrate(
     tokens: Annotated[int, Option(min=1, max=10**7, metavar="N", help="Sample at least this many.")] = 20_000,
     as_json: options.AsJson = False,
 ) -> None:
-    """Measure honest margins against a float32 checker on the CPU, and recommend the slack."""
+    """Recommend the slack for a sampler.
+
+    It measures honest margins against a float32 checker on the CPU.
+    """
     settings: dict[str, Any] = options.flag_settings(assignments) | {"defenses": []}
     settings |= {"model.name": model} if model else {}
     settings |= {"task.data": data_source(data, "--data")} if data else {}
@@ -80,7 +83,10 @@ def replay(
     judge: options.JudgeAssignments = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Check a home's ledger, train on it again from the base model, and compare the weights."""
+    """Audit a home's ledger.
+
+    It checks the ledger, trains on it again from the base model, and compares the weights.
+    """
     home = Home(user_path(home_folder).absolute())
     if not home.ledger_file.is_file():
         raise InputError(f"there is no ledger to replay at {home.ledger_file}")

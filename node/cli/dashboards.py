@@ -63,7 +63,7 @@ def dashboard(
         str | None, Option("--address", "--dashboard", metavar="HOST:PORT", help=_DEFAULT_ADDRESS)
     ] = None,
 ) -> None:
-    """Serve the dashboard of a node's home, whether or not it is running."""
+    """Serve the dashboard of a running or stopped node."""
     from dgrpo.node.dashboard.site import awaits_first_status
 
     home = Home(user_path(home_folder))

@@ -56,7 +56,10 @@ def doctor(
     ] = 8,
     as_json: options.AsJson = False,
 ) -> None:
-    """Check that `start` would work with these flags, and that there is something to learn."""
+    """Check this machine and your data before `start`.
+
+    It takes the same flags, and also looks for something to learn.
+    """
     settings = options.flag_settings(assignments, defenses) | ({"task.data": data} if data else {})
     local = Local(
         device=device,

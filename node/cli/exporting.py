@@ -59,7 +59,7 @@ def export(
     judge: options.JudgeAssignments = None,
     as_json: options.AsJson = False,
 ) -> None:
-    """Write a round's weights as a Hugging Face folder, with a model card."""
+    """Write a Hugging Face folder, with a model card."""
     folder, choice, home = user_path(folder).resolve(), _parsed(wanted), _used_home(home_folder)
     local = _home_local(home, _given(device, None, data, judge))
     if model:

@@ -22,13 +22,19 @@ POLL_EVERY = 0.2
 
 
 def pause(home_folder: options.HomeFolder = options.DEFAULT_HOME) -> None:
-    """Leave at the end of the round, and stop, which frees the device. `start` resumes."""
+    """Leave at the end of the round, and stop.
+
+    That frees the device. `start` resumes.
+    """
     _leave(Home(user_path(home_folder)), b"")
     print(f"Resume with: dgrpo-node start --home {home_folder}")
 
 
 def leave(home_folder: options.HomeFolder = options.DEFAULT_HOME) -> None:
-    """As `pause`, but for good: if this node is the founder, any member may then invite."""
+    """As `pause`, but for good.
+
+    If this node is the founder, any member may then invite.
+    """
     home = Home(user_path(home_folder))
     if not (now := read_status(home.folder)).member or now.members == 1:
         raise InputError("only a member can leave, and only to other members; use `pause` to stop this node")

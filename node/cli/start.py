@@ -79,7 +79,7 @@ def start(
         LogFormat | None, Option(help="`json` logs one object a line, as DGRPO_LOG_FORMAT=json does.")
     ] = None,
 ) -> None:
-    """Run a node: found a swarm, join one, or resume the one in its home."""
+    """Run a node: found a swarm, join one, or resume."""
     show_logs(log_format)
     invite = invite_of(join, swarm_file, preset)
     if attack:

@@ -25,7 +25,7 @@ Every = Annotated[int, Option(min=1, max=86_400, metavar="SECONDS", help="How of
 def status(
     home: HomeFolder = DEFAULT_HOME, watch: KeepShowing = False, every: Every = 1, as_json: AsJson = False
 ) -> None:
-    """Say whether a node is training, catching up or waiting, and for whom."""
+    """Say whether a node is training, catching up or waiting."""
     fields = {*Status.model_fields, "name"} - {"peers", "evicted_peers"}
     _show(home, status_view, fields if as_json else None, every if watch else None)
 
@@ -33,7 +33,7 @@ def status(
 def peers(
     home: HomeFolder = DEFAULT_HOME, watch: KeepShowing = False, every: Every = 1, as_json: AsJson = False
 ) -> None:
-    """List the swarm's members, with their accepted and rejected shares, as a node sees them."""
+    """List the members, with their accepted and rejected shares."""
     fields = {"peers", "evicted_peers", "round", "running", "phase", "evicted"}
     _show(home, peers_view, fields if as_json else None, every if watch else None)
 
