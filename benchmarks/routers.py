@@ -1,6 +1,6 @@
 """What flipped routers do to an honest member of a mixture-of-experts swarm, and what is left of that.
 
-python benchmarks/routers.py [--preset tiny-moe] [--rounds 20]
+python benchmarks/routers.py --set slack=0.05
 """
 
 import json
@@ -43,10 +43,8 @@ def drifted(model: Model, scale: float) -> Model:
     return copy
 
 
-def measured(
-    trainer: Trainer, source: Model, requests: list[Request], made: list[Sampled], slack: float
-) -> dict[str, Any]:
-    checker, sampling = trainer.model, trainer.manifest.sampling
+def measured(trainer: Trainer, source: Model, requests: list[Request], made: list[Sampled]) -> dict[str, Any]:
+    checker, sampling, slack = trainer.model, trainer.manifest.sampling, trainer.manifest.slack
     claims = [
         Claim(asked.prompt, each.tokens, asked.seed, each.logprobs)
         for asked, each in zip(requests, made, strict=True)
@@ -87,8 +85,7 @@ def main(
     preset: options.Preset = "tiny-moe",
     assignments: options.Assignments = None,
     rounds: Annotated[int, typer.Option(min=1, help="Whose slots are sampled.")] = 20,
-    drift: Annotated[float, typer.Option(help="Of each weight, relative.")] = 1e-4,
-    drift_slack: float = 0.05,
+    drift: Annotated[float, typer.Option(help="Of each weight, relative.")] = 1e-3,
 ) -> None:
     manifest = resolve_manifest(None, preset, options.flag_settings(assignments))
     trainer = build_trainer(*published(manifest, Local(device="cpu", threads=1)))
@@ -100,12 +97,12 @@ def main(
     requests = trainer.requests([trainer.row(slot.row) for slot in slots], [slot.seed for slot in slots])
     half = trainer.model.rounded(getattr(torch, manifest.sampling.precision))
     other = drifted(trainer.model, drift)
-    for name, source, made, slack in (
-        ("as sampled", half, draw(half, requests, manifest.sampling), manifest.slack),
-        ("as sent", half, trainer.sampler.draw(requests), manifest.slack),
-        ("float32, drifted", other, draw(other, requests, manifest.sampling), drift_slack),
+    for name, source, made in (
+        ("as sampled", half, draw(half, requests, manifest.sampling)),
+        ("as sent", half, trainer.sampler.draw(requests)),
+        ("float32, drifted", other, draw(other, requests, manifest.sampling)),
     ):
-        print(json.dumps({"sampler": name} | measured(trainer, source, requests, made, slack)), flush=True)
+        print(json.dumps({"sampler": name} | measured(trainer, source, requests, made)), flush=True)
 
 
 if __name__ == "__main__":

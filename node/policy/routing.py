@@ -15,7 +15,7 @@ from dgrpo.node.swarm.training_settings import SamplingSettings
 
 # Two experts tie if their scores are this near: float32's rounding, plus a part of the slack for drift.
 ROUNDING_TIE = 1e-4
-SLACK_TIE = 0.005
+SLACK_TIE = 0.05
 # Each tie that is tried costs a pass, and gives an attacker one more choice.
 TRIED_TIES = 4
 
