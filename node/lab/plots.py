@@ -33,12 +33,13 @@ def _rows_of_curves(path: Path, title: str, curves: Curves, by: str, measures: M
     figure = _figure(f"{title}, mean of {SMOOTHED_ROUNDS} rounds", 12, 0.8 + 2.8 * len(values))
     for value, row in zip(values, figure.subplots(len(values), len(measures), squeeze=False), strict=True):
         shown = [(point, rounds) for point, rounds in curves if point.get(by, "") == value]
+        alike = {
+            key for key, each in shown[0][0].items() if all(point.get(key) == each for point, _ in shown)
+        }
         for axes, (measure, name) in zip(row, measures.items(), strict=True):
             for point, rounds in shown:
-                label = label_of({key: each for key, each in point.items() if key != by})
-                axes.plot(
-                    range(1, len(rounds) + 1), _smoothed(rounds, measure), label=label or value or "run"
-                )
+                label = label_of({key: each for key, each in point.items() if key not in alike})
+                axes.plot(range(1, len(rounds) + 1), _smoothed(rounds, measure), label=label or "plain")
             # DoS has no success rate.
             axes.set_visible(any(each[measure] is not None for _, rounds in shown for each in rounds))
             axes.set(xlabel="round", title=f"{value}: {name}" if value else name)
