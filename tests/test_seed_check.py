@@ -29,8 +29,8 @@ def sampled_share(settings=None):
 
 
 def examined(trainer, share, completions):
-    verdict, cause = examine(trainer, share, encode_contribution(completions))
-    return verdict.refusal, cause
+    verdict = examine(trainer, share, encode_contribution(completions))
+    return verdict.refusal, verdict.cause
 
 
 def rewritten(trainer, completion, tokens):
@@ -83,7 +83,7 @@ def test_a_block_is_false_only_if_it_accepts_what_is_far_beyond_the_slack():
     # Hot, since the first token is otherwise never a close call.
     settings = {"sampling.max_tokens": 1, "sampling.temperature": 3.0, "grpo.prompts": 100}
     trainer, share, completions = sampled_share(settings)
-    accepted, _ = examine(trainer, share, encode_contribution(completions))
+    accepted = examine(trainer, share, encode_contribution(completions))
     prompts = trainer.prompts([trainer.row(slot.row) for slot in share])
     claims = [Claim(prompts[at], completions[at].tokens, slot.seed) for at, slot in enumerate(share)]
 

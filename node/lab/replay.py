@@ -125,7 +125,7 @@ def stored_pass(trainer: Trainer, home: Home, chain: Chain, commit: Commit) -> P
     bodies = {contribution.signer: contribution.body for contribution in commit.contributions}
     outcomes = findings.outcomes
     if trainer.manifest.heterogeneous:
-        outcomes = {sender: examine(trainer, dealt[sender], body)[0] for sender, body in bodies.items()}
+        outcomes = {sender: examine(trainer, dealt[sender], body) for sender, body in bodies.items()}
     anchor = adopted_anchor(chain, commit)
     path = _named_file(home, anchor_name(anchor), anchor, chain.height.round) if anchor else None
     return Pass(dealt, outcomes, bodies, findings.strikes, path)
@@ -209,18 +209,18 @@ def _checked_pass(trainer: Trainer, home: Home, chain: Chain, commit: Commit, au
     )
     found = {sender: examine(facts, agreed.deal[sender], body) for sender, body in agreed.bodies.items()}
     for sender, outcome in {}.items() if trainer.manifest.heterogeneous else findings.outcomes.items():
-        own, cause = found[sender]
+        own = found[sender]
         if own.refusal and trainer.manifest.slack:
             # A token that was just within the slack for the members may be just over it here.
-            own, cause = examine(facts, agreed.deal[sender], agreed.bodies[sender], defend=False)
+            own = examine(facts, agreed.deal[sender], agreed.bodies[sender], defend=False)
         if false := contradiction(facts, outcome, own):
             raise Halt(
                 f"round {chain.height.round} accepts the contribution of {short(sender)}, "
-                f"but {cause or false}; {_UNLIKE}"
+                f"but {own.cause or false}; {_UNLIKE}"
             )
     for sender, strike in sorted(findings.strikes.items()):
         evidence = (
-            "it signed two versions of one message" if strike.cause == EQUIVOCATION else found[sender][1]
+            "it signed two versions of one message" if strike.cause == EQUIVOCATION else found[sender].cause
         )
         audit.strikes.append(
             CheckedStrike(

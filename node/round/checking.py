@@ -25,21 +25,21 @@ WASTED_SECONDS = 2.0
 def check(trainer: Trainer, sender: PeerId, share: Share, body: bytes, *, defend: bool = True) -> Verdict:
     """Without `defend`, it finds only what no honest member could see otherwise."""
     with if_memory_runs_out("checking a contribution", trainer.model.memory.less("check_tokens")):
-        verdict, cause = examine(trainer, share, body, defend=defend)
-    if cause:
-        log.warning("refused the contribution of %s: %s", short(sender), cause)
+        verdict = examine(trainer, share, body, defend=defend)
+    if verdict.refusal:
+        log.warning("refused the contribution of %s: %s", short(sender), verdict.cause)
     return verdict
 
 
-def examine(trainer: Trainer, share: Share, body: bytes, *, defend: bool = True) -> tuple[Verdict, str]:
-    """The verdict, and if it is a refusal, why."""
+def examine(trainer: Trainer, share: Share, body: bytes, *, defend: bool = True) -> Verdict:
+    """As `check`, but it logs nothing."""
     try:
         completions = readable_completions(trainer, share, body)
         _check_rows(trainer, share, completions)
         for completion in [] if trainer.manifest.heterogeneous else completions:
             _check_tokens(trainer, completion)
     except Refused as refusal:
-        return Verdict(digest_of(body), SHAPE, cause=str(refusal)), str(refusal)
+        return Verdict(digest_of(body), SHAPE, cause=str(refusal))
     rows = [trainer.row(completion.row) for completion in completions]
     checked = trainer.manifest.check_logprobs
     cases = [
@@ -51,9 +51,9 @@ def examine(trainer: Trainer, share: Share, body: bytes, *, defend: bool = True)
             slot, failed = share[flaw.case], flaw.check or name
             where = f"prompt {slot.prompt}, sample {slot.sample}, token {flaw.token}"
             cause = f"it fails the {failed} check at {where}: {flaw.cause}"
-            return Verdict(digest_of(body), failed, cause=cause, place=(flaw.case, flaw.token)), cause
+            return Verdict(digest_of(body), failed, cause=cause, place=(flaw.case, flaw.token))
     objections = _objections(trainer, cases) if defend else [()] * len(rows)
-    return Verdict(digest_of(body), marks=tuple(map(Mark, _rewards(trainer, cases), objections))), ""
+    return Verdict(digest_of(body), marks=tuple(map(Mark, _rewards(trainer, cases), objections)))
 
 
 def checking_as(trainer: Trainer, attack: Attack | None) -> Trainer:
@@ -87,7 +87,7 @@ def falsehood(
         return None
     # A token just over the slack here may have been just under it for an honest member.
     if own is None or own.refusal:
-        own, _ = examine(trainer, share, body, defend=False)
+        own = examine(trainer, share, body, defend=False)
     found = contradiction(trainer, outcome, own)
     return found and f"it accepts the contribution of {short(sender)}, but {found}"
 
