@@ -1,4 +1,5 @@
 import logging
+import signal
 import sys
 
 import pytest
@@ -9,6 +10,8 @@ from dgrpo.node.cli.app import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+# A shell that runs the tests in the background has Ctrl-C ignored, and the programs under test would too.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -44,6 +44,9 @@ async def as_fourth_member(folder, invite, swarm, scenario):
             await rogue.push(founder, request)
             await asyncio.sleep(1)
         await until(swarm[0], lambda status: status.round >= 2)
+        # Now, since the flood uses up its allowance of lookups.
+        for peer in peers:
+            await rogue.find(peer)
         return await scenario(rogue, lambda: alongside(*(_flood(rogue, swarm[0], peer) for peer in peers)))
 
 

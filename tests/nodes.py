@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from dgrpo.node.cli.inviting import invite_text
@@ -88,8 +89,11 @@ class Node:
             return {each.round: each for each in map(RoundSummary.model_validate_json, ledger.summaries())}
 
     def p2pd(self):
-        tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
-        children = [pid for task in tasks for pid in task.read_text().split()]
+        children = []
+        for task in Path(f"/proc/{self.process.pid}/task").iterdir():
+            # A thread may end meanwhile.
+            with suppress(FileNotFoundError, ProcessLookupError):
+                children += (task / "children").read_text().split()
         (pid,) = [pid for pid in children if Path(f"/proc/{pid}/comm").read_text() == "p2pd\n"]
         return int(pid)
 
@@ -110,6 +114,12 @@ class Node:
                 return status
             time.sleep(0.1)
         raise AssertionError(f"gave up waiting, at {self.status()}\n{self.log}")
+
+    def until_logged(self, text, patience=PATIENCE):
+        deadline = time.monotonic() + patience
+        while text not in self.log:
+            assert self.process.poll() is None and time.monotonic() < deadline, self.log
+            time.sleep(0.1)
 
     def invite(self, uses=1):
         return invite_text(self.home, self.until(lambda status: status.may_invite), uses)

@@ -1,10 +1,11 @@
 """A peer on the real network stack that sends whatever a test tells it to."""
 
 import asyncio
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 from nodes import LOOPBACK, PATIENCE
 
+from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.network import open_network
 from dgrpo.node.net.rpc import open_client
 from dgrpo.node.store.home import Home
@@ -25,6 +26,14 @@ class Rogue:
 
     def client(self, peer):
         return open_client(self.network.tunnel, peer, 2**26)
+
+    async def find(self, peer):
+        """Its address may not be in the DHT yet."""
+        async with asyncio.timeout(PATIENCE):
+            while True:
+                with suppress(Unreachable):
+                    return await self.network.directory.connect(peer)
+                await asyncio.sleep(1)
 
     async def push(self, peer, *messages):
         async with self.client(peer) as client:

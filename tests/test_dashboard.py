@@ -361,13 +361,7 @@ def test_dashboard_serves_a_stored_home_without_torch(tmp_path):
     home = shutil.copytree(Path(__file__).parent / "stored/v1/home", tmp_path / "home")
     program = "import sys; sys.modules['torch'] = None; import dgrpo.node.__main__"
     command = [sys.executable, "-c", program, "dashboard", "--home", home, "--address", "0"]
-    # A shell that runs the tests in the background has Ctrl-C ignored.
-    with subprocess.Popen(
-        command,
-        stdout=subprocess.PIPE,
-        text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    ) as process:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
             url = re.search(r"http://\S+", process.stdout.readline())[0]
             assert "<polyline" in ask(url).text

@@ -49,7 +49,7 @@ def test_a_late_inviter_a_wrong_clock_a_dead_p2pd_and_a_copied_key(nodes, tmp_pa
     founder.kill()
     joiner = nodes.start("joiner", "--join", invite, "--no-evaluate", patch=FAST_CLOCK)
     time.sleep(40)
-    assert f"no answer at {address}; trying again" in joiner.log
+    joiner.until_logged(f"no answer at {address}; trying again")
     founder = nodes.start("founder")
     train_together([founder, joiner])
 

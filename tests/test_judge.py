@@ -323,7 +323,7 @@ def test_a_flaky_endpoint_is_asked_again(failure, caplog):
 @pytest.mark.parametrize(("failure", "why"), [((503, "busy"), "HTTP 503"), (None, "did not answer")])
 def test_a_dead_endpoint_is_given_up_and_later_tried_again(failure, why, caplog):
     with serving(lambda *_: failure) as server:
-        review = remote(server.url, batch=4, timeout=0.3, retries=1)
+        review = remote(server.url, batch=4, timeout=60 if failure else 0.3, retries=1)
         for _ in range(3):
             assert not any(review.accepts(numbered(200)))
         assert len(server.requests) < 30

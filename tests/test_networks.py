@@ -48,7 +48,7 @@ def test_partitions_heal_without_a_fork_and_a_slow_lossy_link_trains(nodes, seco
         router.islands = [{1, 2, 3}]
         swarm[1].until(lambda status: status.members == 3)
         time.sleep(seconds)
-        assert swarm[1].status().round > swarm[0].status().round + 3
+        swarm[1].until(lambda status: status.round > swarm[0].status().round + 3)
         router.islands = [range(4)]
         train_together(swarm)
 

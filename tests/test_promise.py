@@ -102,6 +102,7 @@ def test_a_suspended_member_is_refilled_for_is_not_struck_and_comes_back(nodes):
     join = ["--join", founder.invite(uses=3), "--no-evaluate"]
     *_, sleeper = [nodes.start(name, *join) for name in ("second", "third", "sleeper")]
     asleep = sleeper.until(lambda status: status.round >= 1)
+    founder.until(lambda status: status.members == 4)
     sleeper.process.send_signal(signal.SIGSTOP)
     founder.until(lambda status: asleep.peer_id not in [peer.peer_id for peer in status.peers])
     sleeper.process.send_signal(signal.SIGCONT)

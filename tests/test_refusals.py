@@ -31,7 +31,7 @@ async def misbehave(folder, invite, founder, honest):
             await asyncio.sleep(1)
             await member.push(target, member.signed(Kind.JOIN, request, 0))
         for index, peer in enumerate(peers):
-            # The others' addresses come from the DHT.
+            await member.find(peer)
             version = bytes([index % 2]) * 32
             await until(honest[index], lambda status: status.members == 4)
             two_faced = [

@@ -13,11 +13,22 @@ from dgrpo.node.daemon.transfer import Transfer
 run, calls = Transfer.run, []
 Transfer.run = lambda self, clients: run(self, calls.append(1) or (clients if len(calls) > 1 else {}))
 """
+# It keeps every anchor for `replay`, but serves only those that a node with the default retention has.
+SERVES_NO_OLD_ANCHOR = """
+from dgrpo.node.daemon import replica
+def tidy(ledger, shelf, *others, tidy=replica.tidy):
+    tidy(ledger, shelf, *others)
+    for each in ledger.landmarks()[2:]:
+        shelf.blobs.pop(each.file, None)
+replica.tidy = tidy
+"""
 
 
 def unlike_swarm(nodes, settings, *flags):
     settings |= {"min_members": 4, "slack": 0.05}
-    founder = nodes.start("founder", "--keep-rounds", "0", *flags, *set_flags(settings))
+    founder = nodes.start(
+        "founder", "--keep-rounds", "0", *flags, *set_flags(settings), patch=SERVES_NO_OLD_ANCHOR
+    )
     join = ["--join", founder.invite(uses=4), "--no-evaluate", *flags]
     swarm = [
         founder,
@@ -45,13 +56,14 @@ def test_a_poisoned_anchor_is_refused_and_a_joiner_starts_from_an_honest_one(nod
     founder, scalar, _ = swarm
     attacker = nodes.start("attacker", *join, "--attack", "anchor")
     train_together([*swarm, attacker])
-    scalar.until(lambda status: status.round > 45 and "refused the anchor" in scalar.log, patience=600)
+    forger = attacker.status().name
+    scalar.until_logged(f"refused the anchor of {forger}: it is", patience=600)
+    scalar.until(lambda status: status.round > 45, patience=600)
     joiner = nodes.start("joiner", *join, patch=FIRST_DOWNLOAD_FAILS)
     reached = train_together([*swarm, joiner], rounds=12)
     status = founder.status()
     nodes.kill_all()
 
-    forger = attacker.status().name
     assert f"refused the anchor of {forger}: it is 0.9" in scalar.log
     assert f"anchored on the weights of {forger}" not in founder.log
     assert "fetched the anchor before round" in joiner.log and 20 not in joiner.summaries()

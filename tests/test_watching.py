@@ -9,6 +9,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
@@ -59,10 +60,11 @@ def on_terminal(*arguments, columns=80, until=None):
     command = [COMMAND, *map(str, arguments)]
     with subprocess.Popen(command, stdin=theirs, stdout=theirs, stderr=theirs, env=environment) as process:
         os.close(theirs)
-        shown = b""
+        shown, deadline = b"", time.monotonic() + PATIENCE
         try:
             while select.select([ours], [], [], PATIENCE)[0] and (more := os.read(ours, 4096)):
                 shown += more
+                assert time.monotonic() < deadline, shown[-2000:]
                 if until and until(shown.decode(errors="replace")):
                     process.send_signal(signal.SIGINT)
                     until = None
