@@ -74,8 +74,14 @@ def test_a_trend_that_is_tiny_beside_the_batch_raises_nothing():
 )
 def test_liars_that_bend_their_own_j_get_a_warning_and_no_halt(members, bent, halts):
     by_sender = [range(10)] * bent + [[0.1, -0.1] * 5] * (members - bent)
-    watch, alarms = watch_after(by_sender, **{"alarm.action": "halt"})
+    watch, alarms = watch_after(by_sender, slack=0.05, **{"alarm.action": "halt"})
     assert alarms[-1] and watch.calls_halt == halts
+
+
+@pytest.mark.parametrize("shares", [(1, 1, 1, 1), (2, 1, 1, 0), (4, 0, 0, 0)])
+def test_without_slack_the_halt_does_not_depend_on_who_sampled(shares):
+    by_sender = [[share * at for at in range(10)] for share in shares]
+    assert watch_after(by_sender, **{"alarm.action": "halt"})[0].calls_halt
 
 
 def after_calls(chain, callers):

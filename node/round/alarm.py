@@ -32,9 +32,12 @@ class AlarmWatch:
 
     @property
     def calls_halt(self) -> bool:
-        """Only if J rises without the senders whose own rises most, since liars can bend theirs."""
+        """Where liars can bend their own J, only if it rises without the senders whose own rises most."""
         if self._manifest.alarm.action != "halt" or not (self._window and self._window[-1].alarm):
             return False
+        if self._manifest.samples_exactly:
+            # There a liar can change only who samples a slot, which must not move the halt.
+            return True
         senders = sorted({sender for each in self._window for sender in each.sender_stability})
         own = [[_j(each.sender_stability.get(sender)) for each in self._window] for sender in senders]
         members = len(self._window[-1].senders)
