@@ -22,7 +22,7 @@ from dgrpo.node.store.weights_file import largest_file, read_weights, write_weig
 from dgrpo.node.swarm.blocks import make_block
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.messages import Height, Kind, Refused, digest_of
-from dgrpo.node.swarm.offers import follow, read_offer
+from dgrpo.node.swarm.offers import follow, read_offer, vouches_for_false_snapshot
 from dgrpo.node.swarm.records import decode_report, encode_report
 from dgrpo.node.swarm.roster import FOR_GOOD
 from dgrpo.node.swarm.states import decode_state, encode_state
@@ -115,6 +115,25 @@ def test_an_offer_is_refused_unless_the_known_roster_leads_to_it_and_reports_vou
         read_offer(
             chain, pb.OfferReply(start=pb.Step(state=encode_state(chain), commit=split), snapshot=SOME_FILE)
         )
+
+
+@pytest.mark.parametrize(
+    ("weights", "optimiser", "slack", "false"),
+    [
+        ("wwxx", "oooo", 0.0, False),
+        ("wxxx", "oooo", 0.0, True),
+        ("wwww", "oxxx", 0.0, True),
+        ("wxxx", "oooo", 0.05, False),
+        ("wxxx", "", 0.0, False),
+    ],
+)
+def test_a_member_sees_a_block_that_would_give_joiners_other_weights(weights, optimiser, slack, false):
+    def digests(letters):
+        return [each.encode() * 32 for each in letters] or [b""] * 4
+
+    chain = founded(slack=slack)
+    block = block_with(chain, weights_digest=digests(weights), optimiser_digest=digests(optimiser))
+    assert vouches_for_false_snapshot(chain, block, b"".join(digests("wo"))) == false
 
 
 @pytest.mark.parametrize(("rounds", "first"), [(0, 0), (1, 7), (8, 4), (100, 0)])

@@ -10,17 +10,26 @@ from dgrpo.node.daemon.waiting import alongside
 from dgrpo.node.swarm.agreement import Action, Agreement, Proposal, Timeout
 from dgrpo.node.swarm.blocks import VOTE_KINDS, Block, encode_proposal, encode_vote, make_block
 from dgrpo.node.swarm.messages import Kind
+from dgrpo.node.swarm.offers import vouches_for_false_snapshot
 
 log = logging.getLogger(__name__)
 
+_FALSE_SNAPSHOT = (
+    "it vouches for a snapshot that is not this node's; either its reporters lie, or their hardware, "
+    "software or --threads are unlike this node's, and the swarm needs some slack"
+)
+
 
 class Ballot:
-    def __init__(self, inbox: Inbox, agreement: Agreement, voice: Voice, checker: Checker) -> None:
+    def __init__(
+        self, inbox: Inbox, agreement: Agreement, voice: Voice, checker: Checker, own_digests: bytes
+    ) -> None:
         self._inbox = inbox
         self._pool = inbox.pool
         self._agreement = agreement
         self._voice = voice
         self._checker = checker
+        self._own_digests = own_digests
         self._judged: set[bytes] = set()
         self._drafted_view = -1
         self._timers: list[asyncio.TimerHandle] = []
@@ -95,6 +104,8 @@ class Ballot:
             return False
         contributions = self._pool.contributions_for(block) or ()
         falsehood = await self._checker.falsehood(self._pool.chain, block, contributions)
+        if not falsehood and vouches_for_false_snapshot(self._pool.chain, block, self._own_digests):
+            falsehood = _FALSE_SNAPSHOT
         if falsehood:
             log.warning("voting against a block of round %d: %s", self._pool.chain.height.round, falsehood)
         return falsehood is None

@@ -90,7 +90,7 @@ class Replica:
             return anchor_name(anchor)
         if chain.refill or (name := snapshot_name(chain.height.round - 1)) not in self.shelf.blobs:
             return None
-        vouched = (vouched_digests(chain, commit) or b"").startswith(self.weights_digest)
+        vouched = (vouched_digests(chain, commit.block) or b"").startswith(self.weights_digest)
         return name if vouched or self.trainer.manifest.heterogeneous else None
 
     async def apply(self, chain: Chain, commit: Commit, checker: Checker) -> None:

@@ -118,7 +118,8 @@ class Turn:
         pool = self.inbox.pool
         assert pool.agreement, "only a member takes a turn"
         self.monitor.waiting(lambda: self._awaiting("agreement", pool.latest_voters()))
-        await Ballot(self.inbox, pool.agreement, self.voice, self.checker).run()
+        own_digests = self.replica.weights_digest + await self.replica.optimiser_digest()
+        await Ballot(self.inbox, pool.agreement, self.voice, self.checker, own_digests).run()
 
     @property
     def _shares_by_speed(self) -> bool:

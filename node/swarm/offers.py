@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from dgrpo.node.swarm.anchors import vouch
 from dgrpo.node.swarm.blobs import Blob
-from dgrpo.node.swarm.blocks import Commit, decode_commit
+from dgrpo.node.swarm.blocks import Block, Commit, decode_commit
 from dgrpo.node.swarm.chain import Chain
-from dgrpo.node.swarm.messages import Reason, Refused
+from dgrpo.node.swarm.messages import DIGEST_BYTES, Reason, Refused
 from dgrpo.node.swarm.records import anchor_in
 from dgrpo.node.swarm.states import decode_state, encode_state, require_vouched_state
 from dgrpo.proto.v1 import swarm_pb2 as pb
@@ -51,7 +51,7 @@ def read_offer(known: Chain, reply: pb.OfferReply) -> Offer:
         return Offer(chain)
     if anchor := adopted_anchor(chain, commit):
         return Offer(chain, anchor)
-    if (digests := vouched_digests(chain, commit)) is None:
+    if (digests := vouched_digests(chain, commit.block)) is None:
         raise Refused(Reason.MALFORMED, "too few reports vouch for a snapshot")
     return Offer(chain, Blob.from_wire(reply.snapshot), digests)
 
@@ -61,11 +61,22 @@ def adopted_anchor(chain: Chain, commit: Commit) -> Blob | None:
     return next((anchor_in(each.body) for each in commit.contributions if each.signer == source), None)
 
 
-def vouched_digests(chain: Chain, commit: Commit) -> bytes | None:
-    """Of the weights, then of the optimiser, as they stood before the commit's round."""
-    reports = commit.block.reported.values()
+def vouched_digests(chain: Chain, block: Block) -> bytes | None:
+    """Of the weights, then of the optimiser, as they stood before the block's round."""
+    reports = block.reported.values()
     signed = Counter(report.weights_digest + report.optimiser_digest for report in reports)
     return next((each for each in signed if vouch(signed[each], len(reports), len(chain.members))), None)
+
+
+def vouches_for_false_snapshot(chain: Chain, block: Block, own_digests: bytes) -> bool:
+    """Known only where honest members hold the same bits. Without an optimiser's digest, no file matches."""
+    manifest, vouched = chain.genesis.manifest, vouched_digests(chain, block) or b""
+    return (
+        manifest.checks_seeds
+        and not manifest.slack
+        and len(vouched) > DIGEST_BYTES
+        and vouched != own_digests
+    )
 
 
 def _proven(known: Chain, step: pb.Step) -> tuple[Chain, Commit]:
