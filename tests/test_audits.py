@@ -4,6 +4,7 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -13,6 +14,8 @@ from dgrpo.node.errors import Halt
 from dgrpo.node.store.checkpoint import load_checkpoint, save_checkpoint
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
+from dgrpo.node.swarm.messages import Height
+from dgrpo.node.swarm.states import encode_state
 
 
 def test_calibrate_recommends_more_slack_for_less_precision_and_says_what_it_costs(cli):
@@ -30,7 +33,8 @@ def test_calibrate_recommends_more_slack_for_less_precision_and_says_what_it_cos
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    node = Nodes(tmp_path_factory.mktemp("trained")).start("node", "--rounds", "3", *set_flags(SMALL))
+    flags = set_flags(SMALL | {"snapshot_every": 2})
+    node = Nodes(tmp_path_factory.mktemp("trained")).start("node", "--rounds", "3", *flags)
     return node.home, node.finish()
 
 
@@ -38,8 +42,9 @@ def trained(tmp_path_factory):
 def home(trained, tmp_path):
     """What an auditor is given, which leaves out the key."""
     (tmp_path / "home").mkdir()
-    for name in ("ledger.sqlite", "checkpoint.safetensors"):
+    for name in ("ledger.sqlite", "checkpoint.safetensors", "best.safetensors"):
         shutil.copy(trained[0] / name, tmp_path / "home")
+    shutil.copytree(trained[0] / "weights", tmp_path / "home/weights")
     return Home(tmp_path / "home")
 
 
@@ -65,7 +70,7 @@ def test_any_changed_byte_of_a_commit_names_its_round(home):
         changed[place] ^= 1 << random.randrange(8)
         execute(home, "UPDATE commits SET encoded = ? WHERE round = 2", [bytes(changed)])
         with open_ledger(home.ledger_file) as ledger, pytest.raises(Halt, match="damaged at round 2"):
-            ledger.chain(ledger.genesis())
+            list(ledger.history(ledger.genesis()))
 
 
 @pytest.mark.parametrize(
@@ -85,12 +90,29 @@ def test_replay_names_the_round_that_was_tampered_with(cli, home, statement, cau
     assert cause in err.splitlines()[-1]
 
 
-def test_replay_sees_a_checkpoint_that_the_ledger_does_not_lead_to(cli, home):
-    checkpoint = load_checkpoint(home.checkpoint_file)
+@pytest.mark.parametrize(
+    ("name", "what"),
+    [
+        ("checkpoint", "its checkpoint holds"),
+        ("best", "its file of best weights holds"),
+        ("weights/snapshot-2", "its snapshot holds"),
+    ],
+)
+def test_replay_sees_stored_weights_that_the_ledger_does_not_lead_to(cli, home, name, what):
+    checkpoint = load_checkpoint(path := home.folder / f"{name}.safetensors")
     next(each for name, each in checkpoint.tensors.items() if name.startswith("weights/")).view(-1)[0] += 1e-3
-    save_checkpoint(home.checkpoint_file, checkpoint)
+    save_checkpoint(path, checkpoint)
     code, _, err = cli("replay")
-    assert (code, "after round 3" in err, "its checkpoint holds" in err) == (1, True, True)
+    assert (code, f"after round {checkpoint.round}" in err, what in err) == (1, True, True)
+
+
+def test_a_made_up_landmark_does_not_pass_off_a_later_checkpoint(cli, home):
+    save_checkpoint(home.checkpoint_file, replace(load_checkpoint(home.checkpoint_file), round=4))
+    with open_ledger(home.ledger_file) as ledger:
+        later = replace(ledger.chain(ledger.genesis()), height=Height(5))
+    execute(home, "INSERT INTO landmarks VALUES (5, ?, NULL)", [encode_state(later)])
+    code, out, err = cli("replay")
+    assert (code, out, "round 4: its commits do not lead" in err) == (1, "", True)
 
 
 def test_replay_needs_the_base_model_that_the_swarm_began_with(cli, home):

@@ -1,9 +1,9 @@
 """Audits a home: every signature and accepted contribution is checked, and the training is run again."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel
 
@@ -22,7 +22,7 @@ from dgrpo.node.store.checkpoint import load_checkpoint, unusable
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import Ledger, damaged
 from dgrpo.node.store.local import Local
-from dgrpo.node.store.shelf import ORIGIN, anchor_name, blob_of
+from dgrpo.node.store.shelf import ORIGIN, Shelf, anchor_name, blob_of, snapshot_name
 from dgrpo.node.store.weights_file import read_weights
 from dgrpo.node.swarm.blobs import Blob
 from dgrpo.node.swarm.blocks import Commit
@@ -32,6 +32,7 @@ from dgrpo.node.swarm.identity import PeerId, short
 from dgrpo.node.swarm.messages import DIGEST_BYTES
 from dgrpo.node.swarm.offers import adopted_anchor
 from dgrpo.node.swarm.quorum import tolerated_liars
+from dgrpo.node.swarm.states import encode_state
 from dgrpo.node.swarm.strikes import EQUIVOCATION
 
 # What a round's summary says that follows from the ledger alone, on any hardware.
@@ -46,6 +47,14 @@ _RECORDED: Any = {
 _UNLIKE = (
     "either the record is false, or this machine's hardware, software or --threads are unlike the swarm's"
 )
+_CHECKPOINT, _BEST = "its checkpoint", "its file of best weights"
+
+
+class _Saved(NamedTuple):
+    what: str
+    round: int
+    # Of the tensors themselves, whatever the file says about them.
+    digests: bytes
 
 
 class CheckedStrike(BaseModel):
@@ -80,9 +89,9 @@ def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSu
             f"this ledger starts at round {first}; an audit needs a whole one, kept with --keep-rounds 0"
         )
     # These first, since a running node writes them after its ledger.
-    saved, recorded = _saved_digests(home, genesis), {each.round: each for each in _summaries(ledger)}
+    saved, recorded = list(_saved(home, genesis)), {each.round: each for each in _summaries(ledger)}
     end = ledger.chain(genesis)
-    if max([*recorded, *saved], default=0) >= max(1, end.height.round):
+    if max([*recorded, *(each.round for each in saved)], default=0) >= max(1, end.height.round):
         raise damaged(end.height.round, "its commit is missing")
 
     trainer = build_trainer(genesis.manifest, replace(local, engine=None))
@@ -94,13 +103,15 @@ def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSu
         swarm_id=genesis.swarm.hex(),
         round=0,
         weights_digest=trainer.learner.weights_digest().hex(),
-        checkpoint_round=next(iter(saved), None),
+        checkpoint_round=next((each.round for each in saved if each.what == _CHECKPOINT), None),
         evicted=dict(end.roster.evicted),
     )
-    passes = []
+    _require_saved(audit, trainer, saved)
+    passes, reached = [], Chain.founded(genesis)
     for chain, commit, following in ledger.history(genesis):
         if chain.height >= end.height:
             break
+        reached = following
         if chain.height.round == 0:
             continue
         _require_vouched(chain, commit, audit)
@@ -111,11 +122,11 @@ def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSu
             summary, passes = apply_round(trainer, chain.height.round, passes), []
             audit.round, audit.weights_digest = summary.round, summary.weights_digest
             _require_recorded(audit, summary, recorded.get(audit.round, summary))
-            if digests := saved.get(audit.round):
-                _require_same(audit, digests[:DIGEST_BYTES].hex(), "its checkpoint holds")
-                if digests[DIGEST_BYTES:] != trainer.learner.optimiser_digest():
-                    raise Halt(f"after round {audit.round} its checkpoint holds another optimiser; {_UNLIKE}")
+            _require_saved(audit, trainer, saved)
             on_round(summary)
+    # `end` rests on the last landmark, which nobody has signed.
+    if encode_state(reached) != encode_state(end):
+        raise damaged(reached.height.round, "its commits do not lead to its last landmark")
     return audit
 
 
@@ -160,13 +171,25 @@ def _summaries(ledger: Ledger) -> Iterator[RoundSummary]:
             raise damaged(round_number, "its summary is unreadable") from None
 
 
-def _saved_digests(home: Home, genesis: Genesis) -> dict[int, bytes]:
-    """Of the tensors themselves, whatever the file says about them."""
-    if (checkpoint := load_checkpoint(home.checkpoint_file)) is None:
-        return {}
-    if checkpoint.swarm != genesis.swarm or checkpoint.round < 1:
-        raise unusable(home.checkpoint_file, "does not belong to this ledger")
-    return {checkpoint.round: state_digests(checkpoint.tensors)}
+def _saved(home: Home, genesis: Genesis) -> Iterator[_Saved]:
+    """Each file that `export` or `fork` might take."""
+    files = {home.checkpoint_file: _CHECKPOINT, home.best_file: _BEST}
+    for round_number in Shelf(home.shelf_folder).snapshot_rounds():
+        files[home.shelf_folder / snapshot_name(round_number)] = "its snapshot"
+    for path, what in files.items():
+        if checkpoint := load_checkpoint(path):
+            misnamed = path.parent == home.shelf_folder and path.name != snapshot_name(checkpoint.round)
+            if checkpoint.swarm != genesis.swarm or checkpoint.round < 0 or misnamed:
+                raise unusable(path, "does not belong to this ledger")
+            yield _Saved(what, checkpoint.round, state_digests(checkpoint.tensors))
+
+
+def _require_saved(audit: Audit, trainer: Trainer, saved: Iterable[_Saved]) -> None:
+    for each in saved:
+        if each.round == audit.round:
+            _require_same(audit, each.digests[:DIGEST_BYTES].hex(), f"{each.what} holds")
+            if each.what != _BEST and each.digests[DIGEST_BYTES:] != trainer.learner.optimiser_digest():
+                raise Halt(f"after round {audit.round} {each.what} holds another optimiser; {_UNLIKE}")
 
 
 def _require_same(audit: Audit, digest: str, source: str) -> None:
