@@ -36,6 +36,7 @@ def save(tensors, path, metadata, save=checkpoint.save_file):
         os.kill(os.getpid(), 9)
 checkpoint.save_file = save
 """
+SOON_STARVED = "from dgrpo.node.daemon import scout; scout.STARVED_SECONDS = 1"
 NO_ROOM = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (2**21, 2**21))"
 
 
@@ -125,6 +126,29 @@ async def resumed_download(folder, invite, node):
         assert await transfer.run({peer: client})
     assert (folder / "file").read_bytes() == whole
     return len(blob.chunks), transfer.supplied[peer]
+
+
+def test_a_node_that_keeps_every_round_replays_while_it_can_and_then_sets_its_ledger_aside(nodes):
+    settings = set_flags(SMALL | {"snapshot_every": 5})
+    founder = nodes.start("founder", "--no-evaluate", "--keep-rounds", "0", *settings)
+    founder.until(lambda status: status.round > 10)
+    flags = ["--join", founder.invite(), "--no-evaluate", "--keep-rounds", "0"]
+    keeper = nodes.start("keeper", *flags)
+    keeper.until(lambda status: status.round > 10)
+    assert run("pause", "--home", keeper.home).returncode == 0
+    left = keeper.finish()
+    assert list(keeper.summaries()) == list(range(1, left.round + 1))
+
+    founder.until(lambda status: status.members == 1)
+    founder.kill()
+    founder = nodes.start("founder", "--no-evaluate", "--keep-rounds", "1", "--keep-snapshots", "8")
+    founder.until(lambda status: status.first_round > left.round + 1)
+    keeper = nodes.start("keeper", "--no-evaluate", patch=SOON_STARVED)
+    keeper.until_logged("skipped to round")
+    nodes.kill_all()
+    aside = keeper.home / f"until-round-{left.round}"
+    assert f"those up to {left.round} are in {aside}" in keeper.log
+    assert run_json("replay", "--home", aside)["weights_digest"] == left.weights_digest
 
 
 @pytest.mark.parametrize("late", [60, pytest.param(500, marks=pytest.mark.long)])

@@ -107,9 +107,9 @@ def test_the_home_preset_runs_with_a_small_model(cli, tmp_path):
 @pytest.mark.parametrize("slack", [0.0, 0.05], ids=["snapshot", "anchor"])
 def test_a_late_joiner_fetches_only_adapters(nodes, slack):
     # These rounds are so quick that two snapshots could be replaced while the joiner chooses one.
-    flags = ["--no-evaluate", "--keep-rounds", "0", "--keep-snapshots", "8"]
+    flags = ["--no-evaluate", "--keep-snapshots", "8"]
     settings = SMALL | LORA | {"snapshot_every": 25, "slack": slack, "min_members": 1 + bool(slack)}
-    founder = nodes.start("founder", *flags, *set_flags(settings))
+    founder = nodes.start("founder", *flags, "--keep-rounds", "0", *set_flags(settings))
     join, swarm = ["--join", founder.invite(uses=2), *flags], [founder]
     if slack:
         swarm.append(nodes.start("scalar", *join, prefix=["env", "ATEN_CPU_CAPABILITY=default"]))

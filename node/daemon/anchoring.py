@@ -11,6 +11,7 @@ from dgrpo.node.daemon.gossip import PULL_EVERY, Gossip
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.monitor import Monitor
 from dgrpo.node.daemon.replica import Replica
+from dgrpo.node.daemon.scout import Scout
 from dgrpo.node.daemon.transfer import Transfer
 from dgrpo.node.errors import Halt
 from dgrpo.node.round.drift import Distance, distance, probe, probe_gap, rounded_for_anchor
@@ -38,6 +39,7 @@ class Anchoring:
     chain: Chain
     inbox: Inbox
     gossip: Gossip
+    scout: Scout
     replica: Replica
     monitor: Monitor
     credential: bytes
@@ -110,7 +112,9 @@ class Anchoring:
             while not (path.exists() or await transfer.run(self.gossip.clients())):
                 if not patient:
                     raise TimeoutError
+                self.scout.lacks_anchor_at = self.chain.height
                 await asyncio.sleep(PULL_EVERY)
+            self.scout.lacks_anchor_at = None
             self.replica.shelf.blobs[path.name] = blob
             self._distances[blob] = await self.replica.worker.run(self._measure, blob)
         return self._distances[blob]

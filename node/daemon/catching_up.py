@@ -71,6 +71,8 @@ class CatchingUp:
             self.scout.ignore(peer, DISTRUST_SECONDS)
             return
         name = path.name if offer.blob and not offer.digests else snapshot_name(round_number)
+        if self.scout.keeps_all:
+            self.replica.set_ledger_aside()
         await self.replica.skip_to(round_number, name)
         self.ledger.start_from(offer, name)
         self.replica.tidy()

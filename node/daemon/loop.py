@@ -124,7 +124,14 @@ class RoundLoop:
     def _new_turn(self) -> Turn:
         chain = self.inbox.chain
         anchoring = Anchoring(
-            chain, self.inbox, self.gossip, self.replica, self.monitor, self.credential, self.attack
+            chain,
+            self.inbox,
+            self.gossip,
+            self.catching_up.scout,
+            self.replica,
+            self.monitor,
+            self.credential,
+            self.attack,
         )
         checker = self.replica.checker(chain, anchoring.falsehood)
         return Turn(self.inbox, self.voice, self.replica, checker, anchoring, self.monitor, self.attack)

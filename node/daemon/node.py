@@ -113,7 +113,7 @@ def _assembled(plan: Plan, member: Member, audience: Audience) -> RoundLoop:
     last_round = float("inf") if plan.rounds is None else plan.rounds
     pending = [verified(wire, genesis.swarm) for wire in ledger.pending()]
     inbox = Inbox(ledger.chain(genesis), member.key.peer_id, pending)
-    scout = Scout(inbox, member.credential, last_round)
+    scout = Scout(inbox, member.credential, last_round, keeps_all=not plan.retention.rounds)
     gossip = Gossip(member.network, inbox, scout, member.credential)
     monitor = Monitor(plan.home, inbox, gossip, member.network)
     replica = Replica(plan, member, monitor, audience.round_applied)

@@ -18,7 +18,7 @@ from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.round.updating import apply_round
 from dgrpo.node.store.local import Retention
 from dgrpo.node.store.metrics_file import append_metrics
-from dgrpo.node.store.retention import served_names, tidy
+from dgrpo.node.store.retention import served_names, set_aside, tidy
 from dgrpo.node.store.shelf import ANCHOR, ORIGIN, Shelf, anchor_name, snapshot_name
 from dgrpo.node.swarm.blocks import Commit
 from dgrpo.node.swarm.chain import Chain
@@ -134,6 +134,14 @@ class Replica:
         self._reach(round_number, await self.worker.run(self.trainer.learner.weights_digest))
         await (self.worker.run(self.shelf.serve, name) if name.startswith(ANCHOR) else self._save_snapshot())
         self._saved_round = round_number
+
+    def set_ledger_aside(self) -> None:
+        kept = (
+            f"; those up to {self.round} are in {set_aside(self._home, self._ledger, self.round)}"
+            if self.round
+            else ""
+        )
+        log.warning("no peer gives round %d, so this ledger cannot have every round%s", self.round + 1, kept)
 
     async def roll_back(self, round_number: int) -> bool:
         """To a snapshot, which becomes the checkpoint. False if this node began after it."""

@@ -11,7 +11,7 @@ from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.rpc import Client, Denied
 from dgrpo.node.swarm.chain import Chain
 from dgrpo.node.swarm.identity import PeerId, short
-from dgrpo.node.swarm.messages import Refused
+from dgrpo.node.swarm.messages import Height, Refused
 from dgrpo.node.swarm.offers import Handover, Offer, follow, read_offer
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
@@ -23,6 +23,8 @@ LONG_GAP = 20
 IGNORE_SECONDS = 10.0
 # After its file has turned out not to be what the members vouch for.
 DISTRUST_SECONDS = 600.0
+# How long a node that keeps every round goes without the next one before it skips ahead after all.
+STARVED_SECONDS = 30.0
 
 
 @dataclass
@@ -30,10 +32,15 @@ class Scout:
     inbox: Inbox
     credential: bytes
     last_round: float
+    keeps_all: bool
+    # The last height whose anchor no peer would give.
+    lacks_anchor_at: Height | None = None
     # Each has been checked against this node's roster.
     offers: dict[PeerId, Offer] = field(default_factory=dict)
     _ignored_until: dict[PeerId, float] = field(default_factory=dict)
     _failures: Counter[PeerId] = field(default_factory=Counter)
+    # A height, and when a peer was first seen far ahead of it while this node could not go on.
+    _starved: tuple[Height, float] | None = None
 
     async def finds_shortcut(self, peer: PeerId, client: Client, heard: pb.PullReply) -> bool:
         """Each peer is asked in its own task, so one that lies or dawdles holds up nothing else."""
@@ -50,7 +57,7 @@ class Scout:
                 self.last_round,
             )
             self.ignore(peer, DISTRUST_SECONDS)
-        elif is_new and chain.height.round + gap <= heard.offer_round <= self.last_round:
+        elif is_new and chain.height.round + gap <= heard.offer_round <= self.last_round and self._may_skip():
             try:
                 offer = await self._ask(client, chain)
             except (Unreachable, Denied, Refused) as error:
@@ -79,6 +86,17 @@ class Scout:
     def start_afresh(self) -> None:
         for each in (self.offers, self._ignored_until, self._failures):
             each.clear()
+
+    def _may_skip(self) -> bool:
+        """One that keeps every round replays while it can, whatever a peer says that it has pruned."""
+        if not self.keeps_all:
+            return True
+        height = self.inbox.chain.height
+        if self.inbox.commit() and self.lacks_anchor_at != height:
+            return False
+        if not self._starved or self._starved[0] != height:
+            self._starved = height, time.monotonic()
+        return time.monotonic() - self._starved[1] >= STARVED_SECONDS
 
     async def _ask(self, client: Client, known: Chain) -> Offer:
         handovers: list[Handover] = []

@@ -81,6 +81,10 @@ class Ledger:
             self._keep_landmark(offer.chain, file)
             self._database.execute("UPDATE pruned SET first_round = ?", (offer.chain.height.round,))
 
+    def copy_to(self, path: Path) -> None:
+        with closing(sqlite3.connect(path)) as copy:
+            self._database.backup(copy)
+
     def prune(self, before: int) -> None:
         """As far as the last landmark that is not after that round."""
         query = "SELECT max(round) FROM landmarks WHERE round <= ?"

@@ -1,8 +1,12 @@
 """What a home keeps, so that its disk use is bounded."""
 
+import shutil
+from pathlib import Path
+
+from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import Ledger
 from dgrpo.node.store.local import Retention
-from dgrpo.node.store.shelf import ANCHOR, Shelf, snapshot_name
+from dgrpo.node.store.shelf import ANCHOR, ORIGIN, Shelf, snapshot_name
 
 
 def served_names(ledger: Ledger, shelf: Shelf, retention: Retention) -> list[str]:
@@ -11,6 +15,17 @@ def served_names(ledger: Ledger, shelf: Shelf, retention: Retention) -> list[str
         *map(snapshot_name, shelf.snapshot_rounds()[: retention.snapshots]),
         *anchors[: retention.snapshots],
     ]
+
+
+def set_aside(home: Home, ledger: Ledger, round_number: int) -> Path:
+    """Copies what `replay` needs into a folder of its own, before the ledger starts again further on."""
+    kept = Home(home.folder / f"until-round-{round_number}")
+    kept.shelf_folder.mkdir(parents=True, exist_ok=True)
+    ledger.copy_to(kept.ledger_file)
+    kept.remember(**dict(home.remembered()))
+    for path in (*home.shelf_folder.glob(ORIGIN), *home.shelf_folder.glob(f"{ANCHOR}*.gz")):
+        shutil.copyfile(path, kept.shelf_folder / path.name)
+    return kept.folder
 
 
 def tidy(ledger: Ledger, shelf: Shelf, retention: Retention, round_number: int) -> None:
