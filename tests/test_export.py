@@ -22,6 +22,7 @@ from dgrpo.node.round.instalments import Instalments
 from dgrpo.node.store.checkpoint import load_checkpoint
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
+from dgrpo.node.swarm.identity import Key
 from dgrpo.node.tasks.arithmetic import Arithmetic
 
 LORA = {"lora.rank": 4, "grpo.lr": 1e-3}
@@ -166,6 +167,18 @@ def test_a_fork_and_a_heterogeneous_member_export_their_own_weights(cli, home, t
     own = answer(cli, "export", "own", "--home", "member", "--round", 1)
     assert (own["weights_digest"], own["settings"]["model.name"]) == (digests(member)[1], "tiny-b")
     assert "trains another model" in cli("export", "other", "--home", "member", "--model", "tiny")[2]
+
+
+def test_a_fork_invites_in_place_of_an_allowlist_of_old_keys(cli, tmp_path):
+    listed = [Key(bytes(32)).peer_id]
+    train(tmp_path / "home", 1, {"admission": "allowlist", "allowlist": listed})
+    for name, flags, rules in (
+        ("invited", [], ("invite", [])),
+        ("listed", set_flags({"allowlist": listed}), ("allowlist", listed)),
+    ):
+        assert cli("fork", "--into", name, *flags)[0] == 0
+        with open_ledger(tmp_path / name / "ledger.sqlite") as ledger:
+            assert (ledger.genesis().manifest.admission, ledger.genesis().manifest.allowlist) == rules
 
 
 def test_nothing_goes_past_a_halt_unless_its_round_is_named(cli, home):

@@ -59,7 +59,10 @@ def _changed(
     manifest: Manifest, round_number: int, settings: Mapping[str, Any], local: Local
 ) -> tuple[Manifest, Local]:
     # Rounds count from 1 again, so the same seed would deal the same prompts. The others may never come.
-    fresh = {"seed": (manifest.seed + round_number) % 2**63, "min_members": 1}
+    fresh: dict[str, Any] = {"seed": (manifest.seed + round_number) % 2**63, "min_members": 1}
+    if manifest.admission == "allowlist" and "allowlist" not in settings:
+        # Members come with new homes, and so with keys that the old list lacks.
+        fresh |= {"admission": "invite", "allowlist": []}
     manifest, local = with_settings(manifest, local, fresh | dict(settings))
     for name in manifest.defenses:
         plugins.require("defense", name)
