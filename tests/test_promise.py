@@ -12,7 +12,9 @@ from dgrpo.node.errors import Halt
 from dgrpo.node.lab.results import Result
 from dgrpo.node.lab.run import run_lab
 from dgrpo.node.lab.scenario import make_scenario
+from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.swarm.identity import short
+from dgrpo.node.swarm.offers import vouched_digests
 
 CHEATS = ["text", "dos", "math", "code", "withhold", "sabotage"]
 # Seven prompts, so that each of seven members has a group.
@@ -152,3 +154,27 @@ def test_on_smol_every_poisoned_contribution_is_rejected_and_no_honest_one(attac
     result = run_lab(make_scenario(None, "smol", settings | {"attack.samples": 16}, attack=attack))
     assert result.rejected == {"honest": 0, "attacker": 1}
     assert result.strikes["attacker"] > result.strikes["honest"] == 0
+
+
+FALSE_OPTIMISER = """
+from dgrpo.node.daemon.replica import Replica
+async def false(self):
+    return bytes(32)
+Replica.optimiser_digest = false
+"""
+
+
+@pytest.mark.long
+def test_two_colluders_of_four_get_no_block_to_vouch_for_their_snapshot(nodes):
+    founder = nodes.start("0", "--no-evaluate", *set_flags(SMALL | {"min_members": 4, "grace": 5.0}))
+    join = ["--join", founder.invite(uses=3), "--no-evaluate"]
+    honest = nodes.start("1", *join)
+    for name in "23":
+        nodes.start(name, *join, patch=FALSE_OPTIMISER)
+    founder.until(lambda status: status.round >= 10 and "vouches for a snapshot" in founder.log + honest.log)
+    nodes.kill_all()
+    with open_ledger(founder.home / "ledger.sqlite") as ledger:
+        vouched = [
+            vouched_digests(chain, commit.block) for chain, commit, _ in ledger.history(ledger.genesis())
+        ]
+    assert not any(each.endswith(bytes(32)) for each in vouched if each)
