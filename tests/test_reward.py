@@ -1,4 +1,5 @@
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
 
@@ -19,7 +20,7 @@ SPELLINGS = {
         *[r"\$18", r"$\boxed{18}$", r"\(18\)", r"\[ \boxed{\textbf{18}} \]", r"18\%", r"18^\circ"],
         *[r"18\,\text{cm}^2", "18 m²", "18 square feet", "an 18-year-old", "36/2", "1.8e1", "18 times"],
         *["18, so 18.0", "18 (eighteen)", "36/2 = 18", "**18** eggs, so **18**", "The answer is...18"],
-        *["She makes $18 every day.", "18 more than Tom", "18 left over"],
+        *["She makes $18 every day.", "18 more than Tom", "18 left over", "18 K", r"18\,\text{K}"],
     ],
     "-5": [
         *["-5", "- 5", "\u22125", "\u20135", "-$5", "$-5", r"-\$5", "-(5)", "**-5**", "-**5**"],
@@ -184,6 +185,79 @@ def test_rewards_are_the_same_off_the_main_thread():
 )
 def test_expected_number(answer, value):
     assert expected_number(answer) == value
+
+
+ANSWERS = {
+    "1200": [
+        "1,200",
+        "1\u202f200",
+        "1\u2019200",
+        "+$1,200.00",
+        "1200 €",
+        "USD 1200",
+        "US$1200",
+        "1.2k",
+        "1.2E+03",
+    ],
+    "-1200": [
+        "\u22121200",
+        "-$1,200",
+        "$-1200",
+        "($1,200.00)",
+        "$ (1,200)",
+        "(1200 €)",
+        "1200-",
+        "1200.00- EUR",
+    ],
+    "120000": ["1,20,000", "Rs. 1,20,000", "120 thousand"],
+    "5/4": ["1 1/4", "1¼", r"\frac{5}{4}", r"$\boxed{1.25}$", "5/4 cups"],
+    "373": [
+        "373 K",
+        "373%",
+        "373 %",
+        "373°C",
+        "373 m",
+        "373 m²",
+        "373 m/s²",
+        "$373/hour",
+        "373 square feet",
+        "373.",
+    ],
+    "-5": ["(5%)", "(5)%", "5%-", "-5 °C"],
+}
+DOUBTFUL_ANSWERS = {
+    "dates": ["02-Jan", "Jan-02", "2 Jan", "Jan 2", "01/02", "1/02", "2-2", "2/2/2", "5 pm"],
+    "errors": ["Err:502", "#DIV/0!", "#N/A"],
+    "scales": [
+        "5M",
+        "5 M",
+        "$5 m",
+        "$5 K",
+        "5bn",
+        "5 bn",
+        "2 dozen",
+        "5 millions",
+        "3 quarters",
+        "5 万",
+        "5‰",
+    ],
+    "signs": ["(-5)", "(+5)", "-5-", "(5)-", "(5", "5)", "-(5", "(1/2)", "5.-", "5,-", "5 CR"],
+    "marks": [",5", "5,", "0,125", "5€50", "1'20"],
+    "words": ["A5", "18kg", "about 5", "x = 5", "5 maybe", "5 squared", "5 more than Tom", "5, so 5"],
+}
+
+
+@pytest.mark.parametrize("value", ANSWERS)
+def test_a_rows_answer_is_read_in_each_plain_spelling(value):
+    read = {text: expected_number(text) for text in ANSWERS[value]}
+    assert read == dict.fromkeys(ANSWERS[value], Fraction(value))
+
+
+@pytest.mark.parametrize("kind", DOUBTFUL_ANSWERS)
+def test_a_rows_answer_is_never_guessed_at(kind):
+    for text in DOUBTFUL_ANSWERS[kind]:
+        with pytest.raises(ValueError, match=re.escape(f"found {text!r}")):
+            expected_number(text)
 
 
 @pytest.mark.parametrize("answer", ["", "Paris", "3 + 4 = 7", "7\n####", "#### 3 or 4", "#### 1/0"])

@@ -94,6 +94,8 @@ REFUSED = {
     "line 2: the answer must be one number": HEADER + b"a,",
     "found 'Paris'; for other answers, set task.reward to text": HEADER + b"Where?,Paris",
     "line 2: 3,5 seems to have a decimal comma; if so, set task.decimal_mark": b"question;answer\na;3,5",
+    "line 2: ,5 seems to have a decimal comma": b"question;answer\na;,5",
+    "line 3: the answer must be one number": HEADER + b"a,1\nb,02-Jan",
     "line 2: 1,234 may be thousands or a decimal": b"question\tanswer\na\t1,234 kg",
     "line 2: 1.234 may be thousands or a decimal": b"question;answer\na;1.234",
     "has no rows": HEADER,
@@ -164,6 +166,7 @@ def test_the_decimal_mark_settles_number_answers_and_touches_nothing_else(read):
         "1234",
         "2,5 #### 1.234",
     ]
+    assert answers(",5", "-,25", decimal_mark="comma") == [".5", "-.25"]
     assert answers("1,234", "1.234", decimal_mark="point") == ["1,234", "1.234"]
     assert answers("1,234", "3,5", reward="text") == ["1,234", "3,5"]
     assert read(HEADER + b'a,"1,234"') == [Row("a", "1,234")]

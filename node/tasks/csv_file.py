@@ -18,8 +18,8 @@ DELIMITERS = ",;\t|"
 # The header is among this many first rows. What is above it is a title.
 HEADER_ROWS = 20
 
-_DIGITS = re.compile(r"\d[\d.,]*\d")
-_WITH_DECIMAL_COMMA = re.compile(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d+)(?:,\d+)?")
+_DIGITS = re.compile(r"(?:\d[\d.,]*|(?<![\w.]),\d*)\d")
+_WITH_DECIMAL_COMMA = re.compile(r"(?:[1-9]\d{0,2}(?:\.\d{3})+|\d*)(?:,\d+)?")
 _EITHER_WAY = re.compile(r"[1-9]\d{0,2}([.,])\d{3}")
 # Spreadsheets write semicolons where the decimal mark is a comma, and tabs anywhere.
 _MARKS_IN_DOUBT = {";": ".,", "\t": ","}

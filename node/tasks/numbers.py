@@ -41,7 +41,6 @@ _REWRITES = [
 
 _SCALES = {
     "hundred": 100,
-    "k": 10**3,
     "thousand": 10**3,
     "million": 10**6,
     "billion": 10**9,
@@ -49,7 +48,7 @@ _SCALES = {
 }
 _WHOLE = r"(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|[1-9]\d{0,2}(?:[ ]\d{3})+(?![\d/])|\d+)"
 _DECIMAL = rf"(?:{_WHOLE}(?:\.\d+)?|(?<![a-z.])\.\d+)"
-_NUMBER = re.compile(
+NUMBER = re.compile(
     rf"""
     (?: (?P<minus> (?:-|\bminus\b|\bnegative\b) [ (\[*_]* ) | \+ )?
     (?:
@@ -58,7 +57,7 @@ _NUMBER = re.compile(
       | (?P<decimal>{_DECIMAL})
         (?: (?:e|[ ]?[*x][ ]?10\^) (?P<exponent>[-+]?\d{{1,3}}) (?!\d) )?
     )
-    (?: [ ]? (?P<scale>{"|".join(_SCALES)}) \b )?
+    (?: (?P<k>k) \b | [ ]? (?P<scale>{"|".join(_SCALES)}) \b )?
     """,
     re.VERBOSE,
 )
@@ -95,19 +94,19 @@ def read_number(text: str) -> Fraction | None:
     text = text.strip()
     if len(text) > MAX_ANSWER_CHARS:
         return None
-    text = _plain(text)
-    numbers = list(_NUMBER.finditer(text))
-    values = {_value(number) for number in numbers}
+    text = plain(text)
+    numbers = list(NUMBER.finditer(text))
+    values = {value_of(number) for number in numbers}
     if len(values) != 1 or (value := values.pop()) is None:
         return None
     starts = [0, *(number.end() for number in numbers)]
     leads = [text[start : number.start()] for start, number in zip(starts, numbers, strict=False)]
     if any(_QUALIFIER.search(lead) for lead in leads) or not all(map(_restates, leads[1:], numbers[1:])):
         return None
-    return value if _agrees(" ".join([*leads, text[starts[-1] :]]), value) else None
+    return value if agrees(" ".join([*leads, text[starts[-1] :]]), value) else None
 
 
-def _plain(text: str) -> str:
+def plain(text: str) -> str:
     # Without the first step, dropping the currency sign would leave its backslash on the next word.
     text = text.lower().replace("\\$", "$").translate(_PLAIN_CHARACTERS)
     for pattern, replacement in _REWRITES:
@@ -115,7 +114,7 @@ def _plain(text: str) -> str:
     return text
 
 
-def _value(number: re.Match[str]) -> Fraction | None:
+def value_of(number: re.Match[str]) -> Fraction | None:
     if number["decimal"]:
         value = _decimal(number["decimal"]) * Fraction(10) ** int(number["exponent"] or 0)
     else:
@@ -127,7 +126,8 @@ def _value(number: re.Match[str]) -> Fraction | None:
             if not 0 < value < 1:
                 return None
             value += _decimal(number["whole"])
-    value *= _SCALES.get(number["scale"], 1)
+    # Set apart from the digits, a k is a unit: 373 K.
+    value *= 1000 if number["k"] else _SCALES.get(number["scale"], 1)
     return -value if number["minus"] else value
 
 
@@ -140,7 +140,7 @@ def _restates(gap: str, number: re.Match[str]) -> bool:
     return (" " in gap or "=" in gap) and not _OPERATOR.fullmatch(gap) and not number[0].startswith("+")
 
 
-def _agrees(prose: str, value: Fraction) -> bool:
+def agrees(prose: str, value: Fraction) -> bool:
     """Whether the text around the numbers leaves their value as it is."""
     if _HEDGE.search(prose) or _ARITHMETIC.search(prose):
         return False

@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 
+from dgrpo.node.tasks.answers import read_answer
 from dgrpo.node.tasks.numbers import read_number
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
@@ -28,9 +29,12 @@ def stated_number(completion: str) -> Fraction | None:
 def expected_number(answer: str) -> Fraction:
     """The number after the last `####` of a GSM8K answer, or a bare number."""
     result = answer.rpartition("####")[2].strip()
-    number = read_number(result)
+    number = read_answer(result)
     if number is None:
-        raise ValueError(f"the answer must be one number, or end in '#### NUMBER'; found {result[-60:]!r}")
+        raise ValueError(
+            "the answer must be one number, such as -1200.5 or 18 kg, or end in '#### NUMBER'; "
+            f"found {result[-60:]!r}"
+        )
     return number
 
 

@@ -1,0 +1,55 @@
+"""Reads the number in a row's answer. A misreading would be trained on, so any doubt is refused."""
+
+import re
+from fractions import Fraction
+
+from dgrpo.node.tasks.numbers import MAX_ANSWER_CHARS, NUMBER, agrees, plain, value_of
+
+_WORD = "[a-zμω]+"
+_UNIT = rf"(?:(?:square|cubic|degrees) )?{_WORD}(?:(?:/| per ){_WORD}(?:\^[23])?)?"
+_ANSWER = re.compile(
+    rf"""
+    (?P<open>\([ ]?)?
+    (?P<number>{NUMBER.pattern})
+    (?:[ ]?%)?
+    (?(open) [ ]?\) (?:[ ]?%)? | (?P<trailing_minus>[ ]?-)? )
+    (?: [ ]?°[ ]?[cf]? | (?:[ ]|[ ]?/|[ ]per[ ]) (?P<unit>(?-x:{_UNIT})) )?
+    \.?
+    """,
+    re.VERBOSE,
+)
+_CURRENCY_CODE = re.compile(r"\b(?:(?:US|[ACR])\$|(?:USD|EUR|GBP|JPY|CNY|INR|CHF|CAD|AUD|Rs\.?)(?![A-Za-z]))")
+# Swiss and Indian.
+_OTHER_GROUPING = re.compile(r"(?<![\d.,'])[1-9](?:\d{0,2}(?:'\d{3})+|\d?(?:,\d\d)+,\d{3})(?![\d,'])")
+# 5€50, `5 M`, `$5 m`, and the date 01/02.
+_DOUBTFUL = re.compile(r"\d[$€£¥₹]\d|\d\s+[MB]\b|[$€£¥₹].*\d\s+(?i:[kmb])\b|(?<![\d.,])0\d+/|/0\d")
+# These make a date or a time of a number, or change its size or sign.
+_NOT_A_UNIT = re.compile(
+    r"""\b(?:
+        jan(?:uary)?|feb(?:ruary)?|mar(?:ch)?|apr(?:il)?|may|june?|july?|aug(?:ust)?|sep(?:t|tember)?
+      | oct(?:ober)?|(?:nov|dec)(?:ember)?|am|pm|bce?
+      | (?:hundred|thousand|dozen|lakh|crore|third|quarter|fourth|fifth|tenth)s?|halves|grand
+      | (?:m|b|tr)illi(?:on|ard)\w*|mil|mio|mln|mn|mrd|bn|tn|cr|dr|negative
+    )\b""",
+    re.VERBOSE,
+)
+
+
+def read_answer(text: str) -> Fraction | None:
+    """The value of one number with at most a sign, a currency and a unit. None for anything else."""
+    if len(text) > MAX_ANSWER_CHARS or _DOUBTFUL.search(text):
+        return None
+    text = plain(_CURRENCY_CODE.sub("", text)).strip()
+    answer = _ANSWER.fullmatch(_OTHER_GROUPING.sub(lambda found: re.sub("[,']", "", found[0]), text))
+    if not answer or (value := value_of(answer)) is None:
+        return None
+    # A completion's minus may be followed by a bracket that never closes.
+    if re.search(r"[(\[*_]", answer["minus"] or ""):
+        return None
+    unit = (answer["unit"] or "").partition("^")[0]
+    if _NOT_A_UNIT.search(unit) or not agrees(unit, value):
+        return None
+    if answer["open"] or answer["trailing_minus"]:
+        # As accountants write a loss, which has no other sign and is no fraction.
+        return -value if answer["decimal"] and answer["number"][0] not in "+-" and value >= 0 else None
+    return value
