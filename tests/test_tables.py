@@ -68,6 +68,8 @@ SAME_ROWS = {
     "all quoted.csv": table(quoting=csv.QUOTE_ALL),
     "letter case.csv": table([" Question", "ANSWER\u00a0"]),
     "padded.csv": table(quoting=csv.QUOTE_ALL).replace(b'","', b'", "'),
+    "padded rows.csv": b"question,answer\n"
+    + table(quoting=csv.QUOTE_ALL).partition(b"\n")[2].replace(b'","', b'", "').replace(b'"007"', b"007"),
     "empty rows.csv": b"\n,\n" + table().replace(b"\nNA", b"\n\n , \n,\nNA") + b",\n\n",
     "title.csv": b"Sums, week 3; question bank\nanswer\n\n" + table(),
     "empty columns.csv": table(["question", "answer", "", ""], more=["", ""]),
@@ -106,6 +108,10 @@ REFUSED = {
 @pytest.mark.parametrize("name", SAME_ROWS)
 def test_the_way_a_table_is_saved_changes_neither_its_rows_nor_their_spelling(read, name):
     assert read(SAME_ROWS[name], name) == ROWS
+
+
+def test_a_cell_in_quotes_keeps_its_spaces(read):
+    assert read(HEADER + b'" a ", " b"', reward="text") == [Row(" a ", " b")]
 
 
 CELLS = st.text(st.sampled_from('ab ,;\t|"\n\u2028\\'), max_size=12).map("x{}x".format)

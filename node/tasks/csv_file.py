@@ -45,10 +45,10 @@ def read_csv(path: Path, columns: Sequence[str], settings: TaskSettings) -> Iter
         places = places_of(columns, names)
     except ValueError as error:
         raise bad_record(path, header.line, error) from None
-    # Spaces around the names are layout, and then so are those around the values.
+    # Spaces before a value are layout. So are those after it, if the names have any.
     padded = names != header.names[: len(names)]
     folded_header = list(map(folded, header.names))
-    for line, cells in _rows(path, text, header.delimiter, padded=padded):
+    for line, cells in _rows(path, text, header.delimiter, skip_spaces=True):
         # Files that were joined repeat the header.
         if line <= header.line or list(map(folded, cells)) == folded_header:
             continue
@@ -89,11 +89,11 @@ def _find_header(path: Path, text: io.StringIO, columns: Sequence[str]) -> _Head
 
 
 def _rows(
-    path: Path, text: io.StringIO, delimiter: str, *, padded: bool = False, strict: bool = True
+    path: Path, text: io.StringIO, delimiter: str, *, skip_spaces: bool = False, strict: bool = True
 ) -> Iterator[tuple[int, list[str]]]:
     """Those that are not empty, each with the line on which it starts."""
     text.seek(0)
-    reader, line = csv.reader(text, delimiter=delimiter, skipinitialspace=padded, strict=strict), 1
+    reader, line = csv.reader(text, delimiter=delimiter, skipinitialspace=skip_spaces, strict=strict), 1
     try:
         for cells in reader:
             if any(cell.strip() for cell in cells):
