@@ -224,6 +224,14 @@ def test_a_template_joins_columns_and_only_looks_names_up(read):
             read(content, prompt=prompt, **settings)
 
 
+def test_a_template_may_not_give_the_answer_away(read):
+    content = b"question,answer,key\n2+2?,4,5\n"
+    for name, column in [("answer", "answer"), (" Answer", "answer"), ("key", "Key")]:
+        with pytest.raises(InputError, match=f"give the answer away; .* write {{{{{name.strip()}}}}}$"):
+            read(content, prompt=f"{{question}} \\boxed{{{name}}}", answer_column=column)
+    assert read(content, prompt=r"{question} \boxed{{answer}}") == [Row(r"2+2? \boxed{answer}", "4")]
+
+
 @pytest.mark.parametrize(
     "options", [["x", 1.5], {"A": "x", "B": 1.5}, {"label": ["A", "B"], "text": ["x", 1.5]}]
 )

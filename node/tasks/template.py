@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.swarm.task_settings import TaskSettings
+from dgrpo.node.tasks.records import folded
 
 _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
@@ -12,8 +13,16 @@ _PLACEHOLDER = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 class Template:
     def __init__(self, settings: TaskSettings) -> None:
         self._settings = settings
+        names = list(filter(None, _PLACEHOLDER.findall(settings.prompt)))
         # In order, with repeats.
-        self.columns = [self._column(name) for name in _PLACEHOLDER.findall(settings.prompt) if name]
+        self.columns = list(map(self._column, names))
+        for name, column in zip(names, self.columns, strict=True):
+            if settings.answer_column and folded(column) == folded(settings.answer_column):
+                placeholder = "{" + " ".join(name.split())[:60] + "}"
+                raise InputError(
+                    f"{placeholder} in task.prompt stands for task.answer_column, and would give the answer "
+                    f"away; for the braces themselves, write {{{placeholder}}}"
+                )
         if not self.columns:
             raise InputError(
                 "task.prompt names no column, so every row would ask the same; put {question} in it"
