@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 from dgrpo.node.errors import InputError
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.store.local import Local, published
-from dgrpo.node.store.manifest_file import read_settings, resolve_manifest, write_manifest
+from dgrpo.node.store.manifest_file import parse_assignments, read_settings, resolve_manifest, write_manifest
 from dgrpo.node.swarm.task_settings import TaskSettings
 from dgrpo.node.tasks.custom import Custom
 from dgrpo.node.tasks.dataset import dataset_for
@@ -222,6 +222,16 @@ def test_task_settings_survive_a_manifest_file(tmp_path):
     manifest = resolve_manifest(None, None, settings)
     write_manifest(tmp_path / "m.toml", manifest)
     assert resolve_manifest(tmp_path / "m.toml", None, {}) == manifest
+
+
+def test_choices_may_be_typed_as_integers(tmp_path):
+    (tmp_path / "m.toml").write_text("[task]\nchoices = [0, 1, 2]\n")
+    assert resolve_manifest(tmp_path / "m.toml", None, {}).task.choices == ["0", "1", "2"]
+    for typed in ("[0,1,2]", "0,1,2"):
+        assert parse_assignments([f"task.choices={typed}"]) == {"task.choices": ["0", "1", "2"]}
+    for choices in ([True, False], [0.5, 1.5], [1]):
+        with pytest.raises(InputError, match=r"bad value for task\.choices"):
+            resolve_manifest(None, None, {"task.choices": choices})
 
 
 def test_a_manifests_keys_may_be_in_any_letter_case(tmp_path):

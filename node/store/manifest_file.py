@@ -19,7 +19,7 @@ from dgrpo.node.store.local import on_hub
 from dgrpo.node.swarm.manifest import Manifest, flatten, require_valid
 from dgrpo.node.swarm.presets import DEFAULT_PRESET, preset_settings
 from dgrpo.node.swarm.section import Section
-from dgrpo.node.swarm.task_settings import CUSTOM, CUSTOM_ONLY, TaskSettings
+from dgrpo.node.swarm.task_settings import CUSTOM, CUSTOM_ONLY, TaskSettings, as_labels
 
 VERSION = 1
 MAX_BYTES = 2**20
@@ -140,7 +140,9 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
         if not equals:
             raise InputError(f"--set takes KEY=VALUE, not {assignment!r}")
         key = key.strip().lower()
-        settings[key] = _typed(text.strip(), defaults.get(key))
+        value = _typed(text.strip(), defaults.get(key))
+        # A joiner's flags are compared with the swarm's settings as they stand.
+        settings[key] = as_labels(value) if key == "task.choices" else value
     return settings
 
 

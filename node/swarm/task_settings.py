@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from dgrpo.node.swarm.section import Name, Section, Text
 
@@ -12,6 +12,13 @@ AUTO = "auto"
 CUSTOM_ONLY = ("instruction", "worked_examples", "answer_in", "marker", "reward", "match_case", "pattern")
 
 Label = Annotated[str, Field(min_length=1, max_length=200, pattern=r"\S")]
+
+
+def as_labels(choices: object) -> object:
+    """People type numbered choices without quotes."""
+    if not isinstance(choices, list):
+        return choices
+    return [str(each) if type(each) is int else each for each in choices]
 
 
 class TaskSettings(Section):
@@ -46,11 +53,12 @@ class TaskSettings(Section):
         default="{question}",
         description="What is asked. `{NAME}` stands for a column of `data`, and `{{` for a brace.",
     )
-    choices: list[Label] = Field(
+    choices: Annotated[list[Label], BeforeValidator(as_labels)] = Field(
         default=list("ABCDEFGHIJ"),
         min_length=2,
         max_length=256,
-        description="What the `choice` reward chooses among. They also label a list's items in `prompt`.",
+        description="What the `choice` reward chooses among, as text or integers. "
+        "They also label a list's items in `prompt`.",
     )
     instruction: Text = Field(
         default=AUTO,
