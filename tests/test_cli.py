@@ -24,7 +24,11 @@ INVITE = make_invite(KEYS[0], bytes(32), ADDRESSES).encode()
 @pytest.mark.parametrize("name", PRESETS)
 def test_init_writes_every_key_with_a_comment_and_reads_back_as_the_preset(cli, tmp_path, name):
     assert cli("init", "swarm.toml", "--preset", name, "--set", "seed=7")[0] == 0
-    assert read_settings(tmp_path / "swarm.toml") == Manifest().changed(PRESETS[name] | {"seed": 7}).flat()
+    wanted = Manifest().changed(PRESETS[name] | {"seed": 7}).flat()
+    if "task.name" not in PRESETS[name]:
+        assert tomllib.loads((tmp_path / "swarm.toml").read_text())["task"]["name"] == "auto"
+        del wanted["task.name"]
+    assert read_settings(tmp_path / "swarm.toml") == wanted
     lines = (tmp_path / "swarm.toml").read_text().splitlines()
     assert all(lines[at - 1].startswith("#") for at, line in enumerate(lines) if line[:1].isalpha())
 

@@ -178,6 +178,12 @@ def test_own_data_picks_the_task_unless_one_is_named(preset, settings, task, ins
             "lab --set task.reward=text",
             "the arithmetic task does not read task.reward; set task.name to custom",
         ),
+        ("lab --set task.examples=2", "the arithmetic task does not read task.examples; set it to 0"),
+        ("init m --set task.name=arithmetic-code --set task.examples=1", "does not read task.examples"),
+        (
+            'init m --set task.data=x.csv --set task.examples=1 --set task.worked_examples=[["a","b"]]',
+            "task.worked_examples takes the place of task.examples",
+        ),
         ("lab --set task.name=custom", "has no rows of its own"),
         ("lab --set task.name=custom --set task.reward=vibes", "unknown reward 'vibes'; installed: choice"),
         ("start --set task.prompt={question}!", "task.data, and that is not set"),
@@ -220,6 +226,39 @@ def test_task_settings_survive_a_manifest_file(tmp_path):
         "task.pattern": r"\d+",
     }
     manifest = resolve_manifest(None, None, settings)
+    write_manifest(tmp_path / "m.toml", manifest)
+    assert resolve_manifest(tmp_path / "m.toml", None, {}) == manifest
+
+
+def test_editing_what_init_wrote_gives_what_typing_the_same_keys_does(cli, tmp_path):
+    edited, typed = tmp_path / "edited.toml", tmp_path / "typed.toml"
+    cli("init", edited)
+    text = (
+        edited.read_text()
+        .replace('\ndata = ""', '\ndata = "x.csv"')
+        .replace("\nexamples = 0", "\nexamples = 2")
+    )
+    edited.write_text(text.replace('name = "tiny"', 'name = "some/model"'))
+    typed.write_text('model.name = "some/model"\ntask.data = "x.csv"\ntask.examples = 2\n')
+    manifest = resolve_manifest(edited, None, {})
+    assert manifest == resolve_manifest(typed, None, {})
+    assert (manifest.task.name, manifest.task.examples) == ("custom", 2)
+
+
+@pytest.mark.parametrize(
+    ("preset", "settings", "task"),
+    [
+        (None, {}, "arithmetic"),
+        (None, {"task.data": str(SUMS)}, "custom"),
+        (None, {"task.data": str(SUMS), "task.name": "auto"}, "custom"),
+        (None, {"task.data": str(SUMS), "task.name": "arithmetic"}, "arithmetic"),
+        ("smol", {"task.name": "arithmetic"}, "arithmetic"),
+        ("smol", {"task.data": str(SUMS), "task.worked_examples": [["a", "b"]]}, "custom"),
+    ],
+)
+def test_the_chosen_task_survives_a_manifest_file(tmp_path, preset, settings, task):
+    manifest = resolve_manifest(None, preset, settings)
+    assert (manifest.task.name, manifest.task.examples) == (task, 0)
     write_manifest(tmp_path / "m.toml", manifest)
     assert resolve_manifest(tmp_path / "m.toml", None, {}) == manifest
 

@@ -19,11 +19,12 @@ from dgrpo.node.store.local import on_hub
 from dgrpo.node.swarm.manifest import Manifest, flatten, require_valid
 from dgrpo.node.swarm.presets import DEFAULT_PRESET, preset_settings
 from dgrpo.node.swarm.section import Section
-from dgrpo.node.swarm.task_settings import CUSTOM, CUSTOM_ONLY, TaskSettings, as_labels
+from dgrpo.node.swarm.task_settings import AUTO, CUSTOM, CUSTOM_ONLY, TaskSettings, as_labels
 
 VERSION = 1
 MAX_BYTES = 2**20
 FIXED_TASKS = ("arithmetic", "arithmetic-code", "code", "gsm8k")
+WITHOUT_EXAMPLES = ("arithmetic", "arithmetic-code")
 
 _SLIPS = {
     r"[=\[,]\s*[\u2018-\u201e\u00ab]|[\u2018-\u201e\u00bb]\]?$": "use straight quotes, not curly ones",
@@ -45,9 +46,10 @@ def resolve_manifest(
     """Flags outrank the file or preset, which outranks a drill's settings."""
     if swarm_file and preset:
         raise InputError("give --swarm or --preset, not both")
-    given = (read_settings(swarm_file) if swarm_file else preset_settings(preset or DEFAULT_PRESET)) | dict(
-        settings
-    )
+    base = read_settings(swarm_file) if swarm_file else preset_settings(preset or DEFAULT_PRESET)
+    given = _without_auto_task(base | dict(settings))
+    # A preset's task and examples give way to the user's other settings. The user's own never do.
+    stated = given.keys() if swarm_file else given.keys() & settings.keys()
     if given.get("topology") == "horizontal":
         # Rows cannot be chosen there, whatever the drill would like.
         given.setdefault("prompts", "dealt")
@@ -55,7 +57,8 @@ def resolve_manifest(
         # No seed can be checked there.
         given.setdefault("defenses", [])
     manifest = Manifest().changed({**(drill or {}), **given})
-    manifest = _with_fitting_task(manifest, named="task.name" in (given if swarm_file else settings))
+    manifest = _with_fitting_task(manifest, named="task.name" in stated)
+    manifest = _with_fitting_examples(manifest, stated="task.examples" in stated)
     plugins.require("task", manifest.task.name)
     plugins.require("reward", manifest.task.reward)
     for name in manifest.defenses:
@@ -76,6 +79,26 @@ def _with_fitting_task(manifest: Manifest, *, named: bool) -> Manifest:
             f"the {task.name} task does not read task.{unread[0]}; set task.name to {CUSTOM}, with task.data"
         )
     return manifest
+
+
+def _with_fitting_examples(manifest: Manifest, *, stated: bool) -> Manifest:
+    task = manifest.task
+    replaced = task.name == CUSTOM and task.worked_examples
+    if not task.examples or not (replaced or task.name in WITHOUT_EXAMPLES):
+        return manifest
+    if not stated:
+        return manifest.changed({"task.examples": 0})
+    if replaced:
+        raise InputError("task.worked_examples takes the place of task.examples; set task.examples to 0")
+    raise InputError(
+        f"the {task.name} task does not read task.examples; "
+        f"set it to 0, or task.name to {CUSTOM}, with task.data"
+    )
+
+
+def _without_auto_task(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """To write `auto` is to name no task."""
+    return {key: value for key, value in settings.items() if (key, value) != ("task.name", AUTO)}
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -115,11 +138,14 @@ def read_settings(path: Path) -> dict[str, Any]:
         require_valid(settings)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
-    return paths_beside(settings, path.parent)
+    return paths_beside(_without_auto_task(settings), path.parent)
 
 
 def write_manifest(path: Path, manifest: Manifest) -> None:
     """Paths are written in full, so that the file means the same wherever it is."""
+    if manifest.task.name == TaskSettings().name and not manifest.task.data:
+        # It reads back the same, and becomes `custom` once data is filled in.
+        manifest = manifest.changed({"task.name": AUTO})
     lines = [
         "# The rules of a dgrpo swarm. A key that is left out takes its default.",
         f"version = {VERSION}",

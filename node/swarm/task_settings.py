@@ -24,7 +24,8 @@ def as_labels(choices: object) -> object:
 class TaskSettings(Section):
     name: Name = Field(
         default="arithmetic",
-        description="An installed task, such as `arithmetic` or `gsm8k`, or `custom` for your own `data`.",
+        description="An installed task, such as `arithmetic` or `gsm8k`, or `custom` for your own `data`. "
+        "`auto`, like no name, means `custom` if there is `data`, and otherwise `arithmetic`.",
     )
     data: Text = Field(
         default="",
@@ -68,7 +69,8 @@ class TaskSettings(Section):
         default=0,
         ge=0,
         le=4,
-        description="Worked examples in a prompt: those of `gsm8k` or `code`, or `custom`'s first rows.",
+        description="Worked examples in a prompt: those of `gsm8k` or `code`, or `custom`'s first rows. "
+        "The arithmetic tasks take none.",
     )
     worked_examples: list[Annotated[list[Text], Field(min_length=2, max_length=2)]] = Field(
         default=[],
