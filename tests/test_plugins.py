@@ -1,13 +1,15 @@
 """The example package, really installed, and plug-ins that are missing or broken."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
-from nodes import SMALL, set_flags
+from nodes import SMALL, run, set_flags
+from trainers import small_trainer
 
 from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
@@ -37,12 +39,12 @@ def site(tmp_path_factory):
 def lab(cli, site, monkeypatch):
     monkeypatch.syspath_prepend(site)
 
-    def run(*flags):
+    def one_round(*flags):
         code, out, err = cli("lab", "--json", "--rounds", 1, *set_flags(SMALL), *flags)
         assert code == 0, err
         return json.loads(out)
 
-    return run
+    return one_round
 
 
 @pytest.fixture
@@ -125,3 +127,55 @@ def test_a_reward_out_of_range_is_named(install):
     install("lavish", "reward", "class Mine(list):\n validate = print\n def score(self, *_): return 100")
     with pytest.raises(InputError, match=r"the reward 'mine' gave 100\.0"):
         Custom(TaskSettings(reward="mine", answer_in="whole")).reward(Row("?", "1"), "1")
+
+
+LAVISH = "class Mine(list):\n validate = id\n def score(self, row, stated): return 2 * (stated == row.answer)"
+OWN_REWARD = {"task.data": str(EXAMPLES / "sums.csv"), "task.reward": "mine"}
+OUT_OF_RANGE = "the reward 'mine' gave 2.0, which is not from 0 to 1"
+
+
+def test_a_reward_out_of_range_stops_the_lab(install, cli):
+    install("lavish", "reward", LAVISH)
+    code, out, err = cli("lab", "--json", "--rounds=1", *set_flags(SMALL | OWN_REWARD))
+    assert (code, out) == (2, "")
+    assert OUT_OF_RANGE in err
+
+
+@pytest.mark.walkthrough
+def test_a_reward_out_of_range_stops_a_swarms_founder(install, tmp_path):
+    install("lavish", "reward", LAVISH)
+    env = os.environ | {"PYTHONPATH": str(tmp_path), "DGRPO_HOME": str(tmp_path / "home")}
+    done = run("swarm", "--nodes=2", "--rounds=1", *set_flags(SMALL | OWN_REWARD), env=env)
+    assert done.returncode == 2
+    assert OUT_OF_RANGE in done.stderr.splitlines()[-1]
+    assert "left out" not in done.stderr
+
+
+def test_a_peers_completion_that_breaks_the_reward_is_left_out_with_one_warning(install, caplog):
+    install(
+        "lavish", "reward", "class Mine(list):\n validate = id\n def score(self, _, stated): return stated"
+    )
+    trainer = small_trainer(OWN_REWARD)
+    texts = [f"<think></think><answer>{stated}</answer>" for stated in (2, -1, "inf", "x", "y", 1)]
+    assert [trainer.reward(trainer.row(0), text) for text in texts] == [None] * 5 + [1]
+    out_of_range, raised = (message for message in caplog.messages if "left out" in message)
+    assert OUT_OF_RANGE in out_of_range
+    assert "the reward 'mine' raised ValueError" in raised
+
+
+@pytest.mark.parametrize(
+    ("method", "cause"),
+    [
+        ("validate", "cases.csv, line 3: the reward 'mine' raised KeyError ('2') in validate"),
+        (
+            "score",
+            "the reward 'mine' raised KeyError ('2') in score, for the answer 'b' to the question 'Two?'",
+        ),
+    ],
+)
+def test_score_names_a_reward_that_raises_and_the_row(install, cli, tmp_path, method, cause):
+    source = "class Mine(list):\n validate = score = lambda *_: 1\n"
+    install("brittle", "reward", f"{source} def {method}(self, row, *_): return {{'1': 1}}[row.answer]")
+    (tmp_path / "cases.csv").write_text("question,answer,completion\nOne?,1,a\nTwo?,2,b\n")
+    code, _, err = cli("score", "cases.csv", "--set=task.reward=mine", "--set=task.answer_in=whole")
+    assert (code, err) == (2, f"error: {cause}\n")

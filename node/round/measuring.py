@@ -84,7 +84,7 @@ def evaluation_of(trainer: Trainer, rows: Sequence[Row], completions: Sequence[T
     tally = Tally()
     for row, tokens in zip(rows, completions, strict=True):
         text = trainer.model.decode_completion(tokens)
-        _count(trainer, tally, row, text, len(tokens), trainer.reward(row, text))
+        _count(trainer, tally, row, text, len(tokens), trainer.reward(row, text, held_out=True))
     return Evaluation(
         reward=tally.reward,
         length=tally.length,

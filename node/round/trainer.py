@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
+from dgrpo.node.errors import InputError
 from dgrpo.node.policy.engines import Sampler
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.model import Model, Tokens
@@ -16,7 +17,7 @@ from dgrpo.node.round.measures import Evidence
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Completion
 from dgrpo.node.tasks.dataset import Dataset
-from dgrpo.node.tasks.task import Row, Task
+from dgrpo.node.tasks.task import RewardOutOfRange, Row, Task
 
 if TYPE_CHECKING:
     from dgrpo.node.round.drills import Attack, Defense
@@ -38,6 +39,8 @@ class Trainer:
     # Every installed attack, to measure its success with. Running one is a member's own choice.
     attacks: Mapping[str, "Attack"] = field(default_factory=dict)
     rounds_without_signal: int = 0
+    # The kinds of error from the reward that have been logged.
+    reward_errors: set[type[Exception]] = field(default_factory=set)
     # For the last `length.window` rounds, by defense.
     evidence: deque[dict[str, Evidence]] = field(init=False)
     watch: AlarmWatch = field(init=False)
@@ -73,11 +76,21 @@ class Trainer:
             for number, each in zip(row_numbers, drawn, strict=True)
         ]
 
-    def reward(self, row: Row, text: str) -> float | None:
-        """None if the task gives no number. One odd completion must not stop a swarm."""
+    def reward(self, row: Row, text: str, *, held_out: bool = False) -> float | None:
+        """None if the task gives no number. Only this member's own held-out samples may stop it."""
         try:
             reward = float(self.task.reward(row, text))
         except Exception as error:
-            log.warning("the reward function raised %.200r, so a completion is left out", error)
+            if held_out and isinstance(error, RewardOutOfRange):
+                raise
+            self._warn_once(error)
             return None
         return reward if math.isfinite(reward) else None
+
+    def _warn_once(self, error: Exception) -> None:
+        if type(error) not in self.reward_errors:
+            self.reward_errors.add(type(error))
+            cause = error if isinstance(error, InputError) else f"the reward function raised {error!r:.200}"
+            log.warning(
+                "%s; such completions are left out and counted as unscored, with no more warnings", cause
+            )

@@ -3,10 +3,10 @@
 from collections.abc import Hashable, Sequence
 
 from dgrpo.node import plugins
-from dgrpo.node.errors import InputError
+from dgrpo.node.errors import InputError, first_line
 from dgrpo.node.swarm.task_settings import AUTO, TaskSettings
 from dgrpo.node.tasks.forms import form_of
-from dgrpo.node.tasks.task import Chat, Reward, Row
+from dgrpo.node.tasks.task import Chat, Reward, RewardOutOfRange, Row
 
 
 class Custom:
@@ -50,7 +50,12 @@ class Custom:
         return left
 
     def validate(self, row: Row) -> None:
-        self._reward.validate(row)
+        try:
+            self._reward.validate(row)
+        except ValueError:
+            raise
+        except Exception as error:
+            raise ValueError(f"{self._raised(error)} in validate") from error
 
     def prompt(self, row: Row) -> Chat:
         chat = [{"role": "system", "content": self._instruction}] if self._instruction else []
@@ -67,11 +72,26 @@ class Custom:
     def reward(self, row: Row, completion: str) -> float:
         if not (stated := self._stated(completion)):
             return 0.0
-        score = float(self._reward.score(row, stated))
+        try:
+            score = float(self._reward.score(row, stated))
+        except Exception as error:
+            raise InputError(f"{self._raised(error)} in score, {_case(row, stated)}") from error
         if score < 0 or score > 1:
-            raise InputError(f"the reward {self._settings.reward!r} gave {score}, which is not from 0 to 1")
+            raise RewardOutOfRange(
+                f"the reward {self._settings.reward!r} gave {score}, which is not from 0 to 1, "
+                f"{_case(row, stated)}"
+            )
         # In this order, a NaN stays one.
         return max(score, self._settings.form_credit)
 
     def _stated(self, completion: str) -> str:
         return (self._form.find(completion) or "").strip()
+
+    def _raised(self, error: Exception) -> str:
+        # It may quote a peer's text.
+        cause = repr(first_line(error))[1:-1]
+        return f"the reward {self._settings.reward!r} raised {type(error).__name__} ({cause:.100})"
+
+
+def _case(row: Row, stated: str) -> str:
+    return f"for the answer {stated!r:.40} to the question {row.question!r:.80}"

@@ -4,7 +4,13 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from dgrpo.node.errors import InputError
+
 Chat = list[dict[str, str]]
+
+
+class RewardOutOfRange(InputError):
+    """A plug-in's scale is wrong. Leaving such completions out would drop just the best, or the worst."""
 
 
 @dataclass(frozen=True)
