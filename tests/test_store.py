@@ -1,22 +1,26 @@
 """What is on disk: it opens in later releases, and damage is named."""
 
+import json
 import shutil
 import sqlite3
 from contextlib import closing
 from pathlib import Path
 
 import pytest
+from homes import answer, digests
 from trainers import random_model
 
+from dgrpo.node.cli.local_swarm import Cast
 from dgrpo.node.cli.watch import read_status
 from dgrpo.node.errors import Halt, InputError
+from dgrpo.node.lab.model_card import Record
 from dgrpo.node.policy.learner import Learner
 from dgrpo.node.round.assembly import build_trainer, require_same_files
 from dgrpo.node.round.checking import check
 from dgrpo.node.round.measures import Evaluation, RoundSummary
 from dgrpo.node.store.checkpoint import load_checkpoint
 from dgrpo.node.store.files import replacing
-from dgrpo.node.store.home import Home
+from dgrpo.node.store.home import Home, read_stored
 from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.store.local import Local
 from dgrpo.node.store.manifest_file import read_settings
@@ -73,6 +77,25 @@ def test_a_version_1_checkpoint_opens():
         1,
         checkpoint.digests,
     )
+
+
+def test_version_1_adapters_open_as_best_weights_snapshot_checkpoint_and_origin(cli, tmp_path):
+    stored = Path(shutil.copytree(STORED / "lora", tmp_path / "lora"))
+    home, record = Home(stored / "home"), read_stored(stored / "dgrpo.json", Record)
+    recorded = digests(home)
+    assert record.weights_digest == recorded[3]
+    assert read_stored(stored / "cast.json", Cast).version == 1
+    lines = list(map(json.loads, home.metrics_file.read_text().splitlines()))
+    assert [(each["version"], each["round"]) for each in lines] == [(1, 1), (1, 2), (1, 3)]
+
+    def exported(name, folder, *flags):
+        return answer(cli, "export", name, "--home", folder, "--device", "cpu", *flags)["weights_digest"]
+
+    assert exported("best", home.folder) == recorded[3]
+    home.best_file.unlink()
+    assert exported("checkpoint", home.folder, "--round", 3) == recorded[3]
+    assert exported("snapshot", home.folder, "--round", 2) == recorded[2]
+    assert exported("origin", stored / "fork") == recorded[2]
 
 
 def test_a_changed_byte_in_the_ledger_names_its_round(home):
