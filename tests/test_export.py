@@ -251,6 +251,11 @@ def test_your_own_rows_are_scored_and_those_trained_on_are_counted(cli, tmp_path
     )
     assert answer(cli, "eval", "--model", "model", "--eval-data", "other.jsonl")["length"] == other["length"]
     assert "use --eval-data" in cli("eval", "--model", "model", "--data", "other.jsonl")[2]
+    for change in ("task.eval_samples=2", "task.prompt={question} ?"):
+        flags = ("eval", "--model", "model", "--set", change, "--data")
+        assert "your data set differs" in cli(*flags, "other.jsonl")[2]
+        answer(cli, *flags, "copy.jsonl")
+    answer(cli, "eval", "--model", "model", "--set", "task.data=other.jsonl")
 
 
 def test_a_custom_tasks_card_has_its_prompt_and_its_manifest_gives_the_nodes_figure(cli, tmp_path):

@@ -19,7 +19,7 @@ from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.home import read_stored
 from dgrpo.node.store.local import FILE_LABEL, Local
 from dgrpo.node.swarm.manifest import Manifest
-from dgrpo.node.tasks.dataset import dataset_for
+from dgrpo.node.tasks.dataset import Dataset, dataset_for
 
 log = logging.getLogger(__name__)
 
@@ -62,11 +62,19 @@ class Exam:
         manifest = manifest.changed({"defenses": [], "grpo.kl": 0.0, **settings})
         return build_trainer(manifest, replace(local, engine=None, precision=None, defenses=None))
 
-    def score(self, trainer: Trainer) -> Score:
-        held_out = trainer.dataset.held_out
+    def score(self, trainer: Trainer, data_digest: str | None = None) -> Score:
+        """`data_digest` is of the rows that the swarm had."""
+        held_out, original = trainer.dataset.held_out, self._original_rows(trainer)
+        other_rows = self.changes.keys() & FILES.keys()
+        if original and not other_rows and data_digest not in (None, original.digest):
+            raise InputError(
+                "your data set differs from the swarm's; to score on other rows, use --eval-data"
+            )
         if not held_out:
             raise InputError("this task has no held-out rows here; name a file of them with --eval-data")
-        if seen := self._seen_in_training(trainer):
+        trained_on = {row.question for row in original.training} if original else None
+        seen = None if trained_on is None else sum(row.question in trained_on for row in held_out)
+        if seen:
             log.warning("%d of the %d prompts are also training rows", seen, len(held_out))
         log.info("sampling %d completions", len(held_out) * trainer.manifest.task.eval_samples)
         instalments = Instalments(trainer)
@@ -80,16 +88,14 @@ class Exam:
             task=trainer.manifest.task.name,
         )
 
-    def _seen_in_training(self, trainer: Trainer) -> int | None:
-        """By the swarm's own split, since a larger `task.eval_size` takes rows that it trained on."""
-        dataset, settings = trainer.dataset, self.manifest.task
+    def _original_rows(self, trainer: Trainer) -> Dataset | None:
+        """Read and split by the swarm's own settings, whatever the user changes. None if not at hand."""
+        settings = self.manifest.task
         if settings.data.startswith(FILE_LABEL) and self.local.data is None:
             return None
-        if trainer.manifest.task != settings:
-            task = plugins.load("task", settings.name)(settings)
-            dataset = dataset_for(task, settings, self.local.data, None)
-        trained_on = {row.question for row in dataset.training}
-        return sum(row.question in trained_on for row in trainer.dataset.held_out)
+        if trainer.manifest.task == settings:
+            return trainer.dataset
+        return dataset_for(plugins.build("task", settings.name, settings), settings, self.local.data, None)
 
 
 def score_round(history: History, round_number: int, exam: Exam) -> Score:
@@ -104,7 +110,6 @@ def score_round(history: History, round_number: int, exam: Exam) -> Score:
 
 
 def score_model(name: str, exam: Exam, data_digest: str | None = None) -> Score:
-    """`data_digest` is of the rows that the swarm had."""
     own_folder = local_folder(name)
     folder = own_folder or named_folder(name)
     base = adapter_base(folder)
@@ -113,12 +118,9 @@ def score_model(name: str, exam: Exam, data_digest: str | None = None) -> Score:
         base = str(named_folder(base))
     exam = replace(exam, local=replace(exam.local, model=base or name))
     trainer = exam.trainer({"lora.rank": 0})
-    same_task = trainer.manifest.task == exam.manifest.task and not exam.changes.keys() & FILES.keys()
-    if same_task and data_digest not in (None, trainer.dataset.digest):
-        raise InputError("your data set differs from the swarm's; to score on other rows, use --eval-data")
     if base:
         load_adapters(trainer.model.network, folder)
-    return exam.score(trainer).model_copy(update={"model": name})
+    return exam.score(trainer, data_digest).model_copy(update={"model": name})
 
 
 def export_record(name: str) -> Record | None:
