@@ -10,8 +10,10 @@ from pathlib import Path
 
 import pytest
 import torch
+import typer
 from nodes import LOOPBACK, SMALL, agreed_digests, run, set_flags, train_together
 
+from dgrpo.node.cli.app import app
 from dgrpo.node.doctor import disk, memory
 from dgrpo.node.doctor.model_files import find_model, shape_of
 from dgrpo.node.doctor.room import Room, host_room
@@ -110,11 +112,43 @@ def test_one_failure_does_not_hide_the_others(doctor, tmp_path, deaf_address):
         ("--set grpo.lrr=1", "did you mean grpo.lr"),
         ("--join nonsense", "bad invite"),
         ("--preset x", "unknown"),
+        ("--dashboard nowhere", "is not HOST:PORT"),
     ],
 )
 def test_flags_that_name_no_swarm_are_refused(cli, flags, cause):
     code, out, err = cli("doctor", *flags.split())
     assert (code, out, len(err.splitlines()), cause in err) == (2, "", 1, True)
+
+
+def test_it_takes_every_flag_of_start(doctor):
+    def flags(command):
+        options = typer.main.get_command(app).commands[command].params
+        return {(*each.opts, *each.secondary_opts): (each.default, each.envvar) for each in options}
+
+    assert flags("start").items() <= flags("doctor").items()
+    idle = "--rounds 3 --evaluate-every 2 --no-evaluate --offer-relay --log-format text --dashboard off"
+    findings = doctor(*idle.split(), "--attack", "text", "--set", "drills=true")
+    assert (failed(findings), findings["attack"]["verdict"], "dashboard" in findings) == (set(), "ok", False)
+
+
+@pytest.mark.parametrize(
+    ("flags", "check", "cause"),
+    [
+        ("--attack nuke --set drills=true", "attack", "unknown attack 'nuke'"),
+        ("--attack text", "attack", "drills = true"),
+        ("--attack code --set drills=true", "attack", "cannot run here"),
+        ("--attack text --set drills=true --set attack.phrase=\u738b", "loading", "cannot write the payload"),
+    ],
+)
+def test_an_attack_that_start_would_refuse_fails(doctor, flags, check, cause):
+    findings = doctor(*flags.split(), groups=int(check == "loading"))
+    assert (failed(findings), cause in findings[check]["detail"]) == ({check}, True)
+
+
+def test_a_dashboard_address_that_is_taken_fails(doctor):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        assert failed(doctor("--dashboard", taken.getsockname()[1])) == {"dashboard"}
+    assert doctor("--dashboard", "127.0.0.1:0")["dashboard"]["verdict"] == "ok"
 
 
 def test_a_model_that_cannot_fit_is_not_loaded_and_the_remedy_fits(doctor, large_model, monkeypatch):
@@ -298,7 +332,8 @@ def test_an_invite_is_checked_without_being_used_and_a_running_node_is_left_alon
 
     joiner = nodes.start("joiner", "--join", invite)
     joiner.until(lambda status: status.member)
-    running = doctor("--home", joiner.home, listen=None)
+    dashboard = Home(joiner.home).dashboard_file.read_text().strip()
+    running = doctor("--home", joiner.home, "--dashboard", dashboard, listen=None)
     assert not failed(running)
     assert ("is running" in running["swarm"]["detail"], "holds" in running["port"]["detail"]) == (True, True)
     assert running["peers"]["figures"]["answering"] == [founder.status().peer_id]

@@ -43,7 +43,7 @@ Address = Annotated[
 def serving(home: Home, address: str | None) -> Iterator[None]:
     # A node that was killed leaves it behind.
     home.dashboard_file.unlink(missing_ok=True)
-    if (address or "").strip().lower() == "off":
+    if _is_off(address):
         yield
         return
     server = _listening(home, address, starting=True)
@@ -95,6 +95,18 @@ def report(
                 raise InputError(f"{file} exists, and is not a report of this node; choose another name")
     file.write_text(Site(Home(user_path(home_folder))).report(), encoding="utf-8")
     print(f"Wrote {file}, up to round {now.round}. It opens in a browser, with no network.")
+
+
+def named_address(address: str | None) -> tuple[str, int] | None:
+    """The host and port that `start` would insist on, if any."""
+    if not address or _is_off(address):
+        return None
+    host, (port,) = _host_and_ports(address)
+    return host, port
+
+
+def _is_off(address: str | None) -> bool:
+    return (address or "").strip().lower() == "off"
 
 
 def _host_and_ports(address: str | None) -> tuple[str, Sequence[int]]:

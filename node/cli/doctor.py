@@ -3,22 +3,18 @@
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Exit, Option
 
-from dgrpo.node.cli import options, reach
-from dgrpo.node.cli.following import following, invite_of
-from dgrpo.node.cli.terminal import print_json, printable
+from dgrpo.node.cli import dashboards, options
+from dgrpo.node.cli.node_flags import NodeFlags, taking_node_flags
+from dgrpo.node.cli.terminal import print_json, printable, show_logs
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.doctor.findings import Checkup, Finding
 from dgrpo.node.doctor.subject import Past, Subject, read_past
 from dgrpo.node.errors import Halt, InputError
-from dgrpo.node.paths import user_path
-from dgrpo.node.store.home import Home, Remembered
-from dgrpo.node.store.local import Local, Precision
-from dgrpo.node.store.manifest_file import resolve_manifest
+from dgrpo.node.store.home import Home
 
 MAX_GROUPS = 256
 # Of each text in an example, on a terminal.
@@ -26,30 +22,9 @@ SHOWN_CHARACTERS = 600
 _INDENT = " " * 19
 
 
+@taking_node_flags
 def doctor(
-    swarm_file: options.SwarmFile = None,
-    preset: options.Preset = None,
-    join: Annotated[
-        str | None,
-        Option(envvar="DGRPO_INVITE", metavar="INVITE", help="Check this invite's swarm. It is not used up."),
-    ] = None,
-    home_folder: options.HomeFolder = options.DEFAULT_HOME,
-    assignments: options.Assignments = None,
-    defenses: options.DefenseNames = None,
-    data: Annotated[str | None, Option(metavar="PATH", help="As for `start`.")] = None,
-    model: Annotated[str | None, Option(metavar="PATH", help="As for `start`.")] = None,
-    device: options.Device = "auto",
-    threads: options.Threads = None,
-    precision: Annotated[Precision | None, Option(help="Of the sampler.")] = None,
-    engine: options.EngineName = None,
-    memory: options.MemoryAssignments = None,
-    judge: options.JudgeAssignments = None,
-    listen: reach.Listen = None,
-    announce: reach.Announce = None,
-    port_map: Annotated[bool | None, Option(help="As for `start`, but the router is not asked.")] = None,
-    relays: reach.Relays = None,
-    keep_rounds: Annotated[int | None, Option(min=0, metavar="N", help="As for `start`.")] = None,
-    keep_snapshots: Annotated[int | None, Option(min=2, metavar="N", help="As for `start`.")] = None,
+    flags: NodeFlags,
     groups: Annotated[
         int,
         Option(min=0, max=MAX_GROUPS, metavar="N", help="Groups to sample. 0 fetches and loads no model."),
@@ -58,33 +33,20 @@ def doctor(
 ) -> None:
     """Check this machine and your data before `start`.
 
-    It takes the same flags, and also looks for something to learn.
+    It takes the same flags, and also looks for something to learn. It uses up no invite, and asks no router.
     """
-    settings = options.flag_settings(assignments, defenses) | ({"task.data": data} if data else {})
-    local = Local(
-        device=device,
-        threads=threads,
-        precision=precision,
-        engine=engine,
-        memory=options.local_memory(memory),
-        judge=options.local_judge(judge),
-    )
-    invite = invite_of(join, swarm_file, preset)
-    home = Home(user_path(home_folder).absolute())
+    show_logs(flags.log_format)
+    # A missing file and an unfit attack are findings, so they must not stop the plan.
+    settings = options.flag_settings(flags.assignments, flags.defenses)
+    settings |= {"task.data": flags.data} if flags.data else {}
+    invite, honest = flags.invite(), replace(flags, attack=None)
+    dashboard = dashboards.named_address(flags.dashboard)
 
     def plan_for(past: Past | None) -> Plan:
-        remembered = past.remembered if past else Remembered()
-        plan = Plan(
-            home,
-            local,
-            tuple(listen or ()),
-            invite=invite,
-            reach=reach.with_flags(remembered.reach, port_map, announce, relays),
-            retention=remembered.retention.with_flags(keep_rounds, keep_snapshots),
-        )
-        return _for_swarm(plan, past, swarm_file, preset, settings, model)
+        return honest.plan(invite, past.roster.genesis if past else None, settings)
 
-    subject = _subject(home, plan_for, names_swarm=bool(swarm_file or preset or invite))
+    subject = _subject(flags.home, plan_for, names_swarm=bool(flags.swarm_file or flags.preset or invite))
+    subject = replace(subject, attack=flags.attack, dashboard=dashboard)
     from dgrpo.node.doctor.examination import examine
 
     checkup = examine(subject, groups, (lambda _: None) if as_json else _show)
@@ -93,21 +55,6 @@ def doctor(
     else:
         print(_conclusion(checkup))
     raise Exit(0 if checkup.ok else 1)
-
-
-def _for_swarm(
-    plan: Plan,
-    past: Past | None,
-    swarm_file: Path | None,
-    preset: str | None,
-    settings: dict[str, Any],
-    model: str | None,
-) -> Plan:
-    genesis = past.roster.genesis if past else None
-    if genesis or plan.invite:
-        return following(plan, genesis, swarm_file, preset, settings, model)
-    named = {"model.name": model} if model else {}
-    return replace(plan, founding=resolve_manifest(swarm_file, preset, settings | named))
 
 
 def _subject(home: Home, plan_for: Callable[[Past | None], Plan], *, names_swarm: bool) -> Subject:

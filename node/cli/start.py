@@ -4,124 +4,44 @@ import asyncio
 import logging
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated
-
-from typer import Option
 
 from dgrpo.node import plugins
-from dgrpo.node.cli import dashboards, exporting, options, reach
-from dgrpo.node.cli.following import following, invite_of
+from dgrpo.node.cli import dashboards, options
 from dgrpo.node.cli.inviting import PRIVATE_ADDRESSES, invite_text, is_reachable
-from dgrpo.node.cli.terminal import LogFormat, Progress, show_logs, showing_progress
+from dgrpo.node.cli.node_flags import NodeFlags, taking_node_flags
+from dgrpo.node.cli.terminal import Progress, show_logs, showing_progress
 from dgrpo.node.cli.watch import read_status
 from dgrpo.node.daemon.news import figures_of
 from dgrpo.node.daemon.plan import Plan
-from dgrpo.node.paths import user_path
 from dgrpo.node.round.measures import RoundSummary, total
-from dgrpo.node.store.home import Home, Remembered
+from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
-from dgrpo.node.store.local import Local, Precision, published
-from dgrpo.node.store.manifest_file import resolve_manifest
+from dgrpo.node.store.local import published
 from dgrpo.node.swarm.genesis import Genesis
 from dgrpo.node.swarm.identity import short
 
 log = logging.getLogger(__name__)
 
 
-def start(
-    swarm_file: options.SwarmFile = None,
-    preset: options.Preset = None,
-    join: Annotated[
-        str | None, Option(envvar="DGRPO_INVITE", metavar="INVITE", help="Join the swarm of this invite.")
-    ] = None,
-    home_folder: options.HomeFolder = options.DEFAULT_HOME,
-    listen: reach.Listen = None,
-    announce: reach.Announce = None,
-    port_map: reach.PortMap = None,
-    relays: reach.Relays = None,
-    offer_relay: reach.OfferRelay = None,
-    attack: options.AttackName = None,
-    defenses: options.DefenseNames = None,
-    rounds: options.Rounds = None,
-    threads: options.Threads = None,
-    assignments: options.Assignments = None,
-    data: Annotated[
-        str | None,
-        Option(
-            metavar="PATH", help="The rows to train on, as a file or hub name; or a joiner's copy of them."
-        ),
-    ] = None,
-    model: Annotated[
-        str | None,
-        Option(
-            metavar="PATH",
-            help="This machine's copy of the model, or its own choice in a heterogeneous swarm.",
-        ),
-    ] = None,
-    device: options.Device = "auto",
-    precision: Annotated[
-        Precision | None, Option(help="Of the sampler. Below float32, the swarm needs some slack.")
-    ] = None,
-    engine: options.EngineName = None,
-    memory: options.MemoryAssignments = None,
-    keep_rounds: Annotated[
-        int | None,
-        Option(min=0, metavar="N", help="Of the ledger. The default is 5000; 0 keeps all, for `replay`."),
-    ] = None,
-    keep_snapshots: Annotated[
-        int | None, Option(min=2, metavar="N", help="And as many anchors. The default is 2.")
-    ] = None,
-    judge: options.JudgeAssignments = None,
-    evaluate: Annotated[bool, Option(help="Measure on held-out prompts, and keep the best weights.")] = True,
-    evaluate_every: exporting.EvaluateEvery = None,
-    dashboard: dashboards.Address = None,
-    log_format: Annotated[
-        LogFormat | None, Option(help="`json` logs one object a line, as DGRPO_LOG_FORMAT=json does.")
-    ] = None,
-) -> None:
+@taking_node_flags
+def start(flags: NodeFlags) -> None:
     """Run a node: found a swarm, join one, or resume."""
-    show_logs(log_format)
-    invite = invite_of(join, swarm_file, preset)
-    if attack:
-        plugins.require("attack", attack)
-    settings = options.flag_settings(assignments, defenses, data=data)
+    show_logs(flags.log_format)
+    invite = flags.invite()
+    if flags.attack:
+        plugins.require("attack", flags.attack)
+    settings = options.flag_settings(flags.assignments, flags.defenses, data=flags.data)
 
-    home = Home(user_path(home_folder).absolute())
+    home = flags.home
     with home.locked():
-        genesis = _stored_genesis(home)
-        local = Local(
-            device=device,
-            threads=threads,
-            precision=precision,
-            engine=engine,
-            memory=options.local_memory(memory),
-            judge=options.local_judge(judge),
-        )
-        remembered = home.remembered() if genesis else Remembered()
-        plan = Plan(
-            home,
-            local,
-            tuple(listen or ()),
-            invite=invite,
-            attack=attack,
-            rounds=rounds,
-            evaluate=evaluate,
-            evaluate_every=evaluate_every,
-            reach=reach.with_flags(remembered.reach, port_map, announce, relays, offer_relay),
-            retention=remembered.retention.with_flags(keep_rounds, keep_snapshots),
-        )
-        # Or a request to its last run would stop this one.
-        home.leave_file.unlink(missing_ok=True)
-        if genesis or invite:
-            plan = following(plan, genesis, swarm_file, preset, settings, model)
-        else:
-            manifest = resolve_manifest(
-                swarm_file, preset, settings | ({"model.name": model} if model else {})
-            )
-            founding, local = published(manifest, local)
+        plan = flags.plan(invite, _stored_genesis(home), settings)
+        if plan.founding:
+            founding, local = published(plan.founding, plan.local)
             plan = replace(plan, founding=founding, local=local)
             plan.require_fit(founding)
-        with dashboards.serving(home, dashboard):
+        # Or a request to its last run would stop this one.
+        home.leave_file.unlink(missing_ok=True)
+        with dashboards.serving(home, flags.dashboard):
             _run(plan)
 
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from dgrpo.node import plugins
+from dgrpo.node.doctor.dashboard import check_dashboard
 from dgrpo.node.doctor.disk import check_disk
 from dgrpo.node.doctor.findings import Checkup, Finding, amount, failure, failure_from, ok, skipped
 from dgrpo.node.doctor.footprint import Workload
@@ -26,7 +27,8 @@ from dgrpo.node.policy.loading import choose_device
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round import resuming
-from dgrpo.node.round.assembly import build_trainer, require_same_files
+from dgrpo.node.round.assembly import attack_to_run, build_trainer, require_same_files
+from dgrpo.node.round.drills import NO_DRILLS, require_suitable
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.checkpoint import checkpoint_round
 from dgrpo.node.store.local import Local, published, require_local_copies
@@ -49,6 +51,8 @@ REMEDIES = {
     "home": "choose another --home",
     "swarm": "leave out the --set, --defense, --swarm or --preset that says otherwise",
     "port": "choose another --listen",
+    "dashboard": "choose another --dashboard, or `off`",
+    "attack": "choose another --attack or leave it out; a founder allows attacks with --set drills=true",
     "p2pd": "check --listen, or reinstall hivemind, whose p2pd must be built for this platform",
     "device": "choose another --device or --engine",
     "data": "mend the file, or name another with --data or task.data",
@@ -89,6 +93,8 @@ class _Examination:
         manifest = self._network_and_swarm()
         device = self._attempt("device", lambda: self._device(manifest or Manifest()))
         self._check("sandbox", lambda: check_sandbox((manifest or Manifest()).task))
+        if attack := self._subject.attack:
+            self._check("attack", lambda: self._attack(attack, manifest))
         if manifest is None:
             self._skip(
                 "it needs the swarm's manifest", "data", "model", "memory", "disk", "rewards", "length"
@@ -121,6 +127,8 @@ class _Examination:
         if known:
             self._check("swarm", lambda: self._swarm(known))
         self._check("port", lambda: check_port(subject))
+        if address := subject.dashboard:
+            self._check("dashboard", lambda: check_dashboard(subject, *address))
         fetched = self._attempt("p2pd", lambda: asyncio.run(check_reach(subject, self._note)))
         if fetched is None:
             return known
@@ -140,6 +148,16 @@ class _Examination:
             detail += f"; {short(past.me)} is {'running' if self._subject.running else 'stopped'}"
             detail += f" after round {past.round}"
         return ok("swarm", detail)
+
+    def _attack(self, name: str, manifest: Manifest | None) -> Finding:
+        plugins.require("attack", name)
+        if manifest is None:
+            return skipped("attack", "it needs the swarm's manifest")
+        if not manifest.drills:
+            raise InputError(NO_DRILLS)
+        task = plugins.build("task", manifest.task.name, manifest.task)
+        require_suitable(name, plugins.build("attack", name, manifest, task))
+        return ok("attack", f"the swarm allows drills, and the {name} attack suits it")
 
     def _device(self, manifest: Manifest) -> tuple[torch.device, Engine]:
         local = self._plan.local
@@ -219,6 +237,8 @@ class _Examination:
         weights, past = "the base model", self._subject.past
         if self._genesis:
             require_same_files(trainer, self._genesis.digests)
+        if "attack" not in self.failed:
+            attack_to_run(trainer, self._subject.attack)
         if past and past.remembered.digests not in ({}, trainer.digests):
             raise InputError("this home trains another model than this one; give this one its own --home")
         if past and (checkpoint := self._plan.home.checkpoint_file).exists():

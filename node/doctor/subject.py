@@ -31,6 +31,10 @@ class Subject:
     running: bool = False
     # Why `start` would refuse this home. The checks are then those of a fresh one.
     objection: Exception | None = None
+    # Not in the plan, since it has a check of its own.
+    attack: str | None = None
+    # The host and port, if `--dashboard` names them.
+    dashboard: tuple[str, int] | None = None
 
 
 def read_past(home: Home) -> Past | None:

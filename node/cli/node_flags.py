@@ -1,0 +1,124 @@
+"""The flags of `start`, which `doctor` takes too, and the plan that they add up to."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import wraps
+from inspect import Signature, signature
+from typing import Annotated, Any
+
+from typer import Option
+
+from dgrpo.node.cli import dashboards, exporting, options, reach
+from dgrpo.node.cli.following import following, invite_of
+from dgrpo.node.cli.terminal import LogFormat
+from dgrpo.node.daemon.plan import Plan
+from dgrpo.node.paths import user_path
+from dgrpo.node.store.home import Home, Remembered
+from dgrpo.node.store.local import Local, Precision
+from dgrpo.node.store.manifest_file import resolve_manifest
+from dgrpo.node.swarm.genesis import Genesis
+from dgrpo.node.swarm.invites import Invite
+
+
+@dataclass(frozen=True)
+class NodeFlags:
+    swarm_file: options.SwarmFile = None
+    preset: options.Preset = None
+    join: Annotated[
+        str | None, Option(envvar="DGRPO_INVITE", metavar="INVITE", help="Join the swarm of this invite.")
+    ] = None
+    home_folder: options.HomeFolder = options.DEFAULT_HOME
+    listen: reach.Listen = None
+    announce: reach.Announce = None
+    port_map: reach.PortMap = None
+    relays: reach.Relays = None
+    offer_relay: reach.OfferRelay = None
+    attack: options.AttackName = None
+    defenses: options.DefenseNames = None
+    rounds: options.Rounds = None
+    threads: options.Threads = None
+    assignments: options.Assignments = None
+    data: Annotated[
+        str | None,
+        Option(
+            metavar="PATH", help="The rows to train on, as a file or hub name; or a joiner's copy of them."
+        ),
+    ] = None
+    model: Annotated[
+        str | None,
+        Option(
+            metavar="PATH",
+            help="This machine's copy of the model, or its own choice in a heterogeneous swarm.",
+        ),
+    ] = None
+    device: options.Device = "auto"
+    precision: Annotated[
+        Precision | None, Option(help="Of the sampler. Below float32, the swarm needs some slack.")
+    ] = None
+    engine: options.EngineName = None
+    memory: options.MemoryAssignments = None
+    keep_rounds: Annotated[
+        int | None,
+        Option(min=0, metavar="N", help="Of the ledger. The default is 5000; 0 keeps all, for `replay`."),
+    ] = None
+    keep_snapshots: Annotated[
+        int | None, Option(min=2, metavar="N", help="And as many anchors. The default is 2.")
+    ] = None
+    judge: options.JudgeAssignments = None
+    evaluate: Annotated[bool, Option(help="Measure on held-out prompts, and keep the best weights.")] = True
+    evaluate_every: exporting.EvaluateEvery = None
+    dashboard: dashboards.Address = None
+    log_format: Annotated[
+        LogFormat | None, Option(help="`json` logs one object a line, as DGRPO_LOG_FORMAT=json does.")
+    ] = None
+
+    @property
+    def home(self) -> Home:
+        return Home(user_path(self.home_folder).absolute())
+
+    def invite(self) -> Invite | None:
+        return invite_of(self.join, self.swarm_file, self.preset)
+
+    def plan(self, invite: Invite | None, genesis: Genesis | None, settings: dict[str, Any]) -> Plan:
+        """`genesis` is the home's, if it has one. A founding manifest still has the user's paths."""
+        remembered = self.home.remembered() if genesis else Remembered()
+        local = Local(
+            device=self.device,
+            threads=self.threads,
+            precision=self.precision,
+            engine=self.engine,
+            memory=options.local_memory(self.memory),
+            judge=options.local_judge(self.judge),
+        )
+        plan = Plan(
+            self.home,
+            local,
+            tuple(self.listen or ()),
+            invite=invite,
+            attack=self.attack,
+            rounds=self.rounds,
+            evaluate=self.evaluate,
+            evaluate_every=self.evaluate_every,
+            reach=reach.with_flags(
+                remembered.reach, self.port_map, self.announce, self.relays, self.offer_relay
+            ),
+            retention=remembered.retention.with_flags(self.keep_rounds, self.keep_snapshots),
+        )
+        if genesis or invite:
+            return following(plan, genesis, self.swarm_file, self.preset, settings, self.model)
+        named = {"model.name": self.model} if self.model else {}
+        return replace(plan, founding=resolve_manifest(self.swarm_file, self.preset, settings | named))
+
+
+def taking_node_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of `NodeFlags` in place of the command's first parameter."""
+    shared = signature(NodeFlags).parameters
+    _, *own = signature(command).parameters.values()
+
+    @wraps(command)
+    def spread(**given: Any) -> None:
+        flags = NodeFlags(**{name: given.pop(name) for name in shared})
+        command(flags, **given)
+
+    vars(spread)["__signature__"] = Signature([*shared.values(), *own])
+    return spread
