@@ -41,6 +41,13 @@ log = logging.getLogger(__name__)
 
 POLL_EVERY = 0.25
 LOOPBACK = "/ip4/127.0.0.1/tcp/0"
+CAST_FILE = "cast.json"
+HOME_NAME = "node-{}"
+
+
+def names_made(nodes: int) -> list[str]:
+    """What a swarm of this size writes beside its manifest file."""
+    return [CAST_FILE, *map(HOME_NAME.format, range(nodes))]
 
 
 @dataclass(frozen=True)
@@ -90,7 +97,7 @@ class LocalSwarm:
             own = [f"--attack={scenario.attack}"] if role == "attacker" else []
             own += [f"--model={model}"] if index else []
             own += [] if measures else ["--no-evaluate"]
-            home = Home(manifest_file.with_name(f"node-{index}"))
+            home = Home(manifest_file.with_name(HOME_NAME.format(index)))
             self._nodes.append(LocalNode(home, role, model, measures, [*flags, *own]))
         self._cast = Cast(
             attack=scenario.attack if scenario.attackers else None,
@@ -136,7 +143,7 @@ class LocalSwarm:
 
     def _keep_cast(self) -> None:
         """Resuming a drill with no attacker would pass its poisoned weights off as a clean run."""
-        path = self._manifest_file.with_name("cast.json")
+        path = self._manifest_file.with_name(CAST_FILE)
         if (kept := read_stored(path, Cast)) not in (None, self._cast):
             raise InputError(
                 f"{path.parent} holds a run with other attackers or models; choose another --out"

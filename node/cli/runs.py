@@ -1,6 +1,7 @@
 """`swarm` and `lab`: a whole swarm on this machine, as real processes or as virtual peers."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -10,12 +11,14 @@ from typing import Annotated
 from typer import Option
 
 from dgrpo.node.cli import options
-from dgrpo.node.cli.local_swarm import LocalSwarm
+from dgrpo.node.cli.local_swarm import LocalSwarm, names_made
 from dgrpo.node.cli.run_views import show_result, show_round, show_way_past
 from dgrpo.node.cli.terminal import showing_progress
 from dgrpo.node.errors import InputError
+from dgrpo.node.lab.out_folder import claim
 from dgrpo.node.lab.results import Result, mean_result
 from dgrpo.node.lab.scenario import Scenario, make_scenario
+from dgrpo.node.paths import user_path
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.round.measures import RoundSummary
 from dgrpo.node.store.home import Home
@@ -25,6 +28,8 @@ from dgrpo.node.store.metrics_file import append_metrics
 from dgrpo.node.swarm.manifest import MAX_MEMBERS, Manifest
 
 log = logging.getLogger(__name__)
+
+RESULT_FILE = "result.json"
 
 Nodes = Annotated[
     int, Option("--nodes", min=1, max=MAX_MEMBERS, metavar="N", help="Members, attackers included.")
@@ -76,8 +81,10 @@ def swarm(
     options.local_memory(memory)
     flags = [f"--threads={threads}", f"--device={device}", *(f"--judge={each}" for each in judge or [])]
     flags += [f"--engine={engine or Engine.AUTO}", *(f"--memory={each}" for each in memory or [])]
+    out = out and user_path(out)
     with nullcontext(out) if out else TemporaryDirectory(prefix="dgrpo-swarm-") as folder:
-        local_swarm = LocalSwarm(scenario, _keep_manifest(Path(folder), scenario.manifest), flags)
+        manifest_file = _prepare(Path(folder), names_made(nodes), scenario.manifest, swarm_file)
+        local_swarm = LocalSwarm(scenario, manifest_file, flags)
         log.info("starting %d %s in %s", nodes, "node" if nodes == 1 else "nodes", folder)
         with showing_progress(scenario.manifest.rounds) as progress:
             result = local_swarm.run(partial(show_round, progress, attack), progress.show_states)
@@ -130,9 +137,10 @@ def lab(
         judge=options.local_judge(judge),
     )
     manifest = scenario.manifest
-    if out:
-        _keep_manifest(out, manifest)
-        Home(out).metrics_file.unlink(missing_ok=True)
+    if out := out and user_path(out):
+        metrics = Home(out).metrics_file
+        _prepare(out, [metrics.name, f"{metrics.name}.1"], manifest, swarm_file)
+        metrics.unlink(missing_ok=True)
     from dgrpo.node.lab.run import run_lab
 
     runs = []
@@ -151,7 +159,7 @@ def lab(
 
 def _keep_result(out: Path | None, result: Result) -> None:
     if out:
-        (out / "result.json").write_text(result.model_dump_json(), encoding="utf-8")
+        (out / RESULT_FILE).write_text(result.model_dump_json(), encoding="utf-8")
 
 
 def _keep_metrics(out: Path | None, scenario: Scenario, summary: RoundSummary) -> None:
@@ -159,8 +167,8 @@ def _keep_metrics(out: Path | None, scenario: Scenario, summary: RoundSummary) -
         append_metrics(Home(out).metrics_file, {"seed": scenario.manifest.seed} | summary.metrics())
 
 
-def _keep_manifest(folder: Path, manifest: Manifest) -> Path:
-    folder.mkdir(parents=True, exist_ok=True)
+def _prepare(folder: Path, names: Sequence[str], manifest: Manifest, swarm_file: Path | None) -> Path:
+    """Claims the names that the run will write, and gives the folder's manifest file."""
     path = folder.absolute() / "swarm.toml"
     if path.exists():
         kept, wanted = Manifest().changed(read_settings(path)).flat(), with_full_paths(manifest).flat()
@@ -169,5 +177,9 @@ def _keep_manifest(folder: Path, manifest: Manifest) -> Path:
                 raise InputError(
                     f"{path} holds another swarm, with {key} = {kept[key]!r}; choose another --out"
                 )
-    write_manifest(path, manifest)
+    if swarm_file and path.exists() and path.samefile(swarm_file):
+        claim(folder, [RESULT_FILE, *names])
+    else:
+        claim(folder, [path.name, RESULT_FILE, *names])
+        write_manifest(path, manifest)
     return path

@@ -1,0 +1,38 @@
+"""The folder that `--out` names. It may hold the user's own files, and none of those may be replaced."""
+
+from collections.abc import Collection
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.store.files import replacing
+from dgrpo.node.store.home import Home, read_stored
+
+CLAIMS_FILE = ".dgrpo-out.json"
+
+
+class Claims(BaseModel):
+    version: Literal[1] = 1
+    # Glob patterns, each of which matched nothing when it was first claimed.
+    patterns: list[str] = []
+
+
+def claim(folder: Path, patterns: Collection[str]) -> None:
+    """Makes the folder and reserves these names in it, unless something else has one."""
+    try:
+        if folder.exists() and not folder.is_dir():
+            raise InputError(f"{folder} is not a folder; choose another --out")
+        folder.mkdir(parents=True, exist_ok=True)
+        if Home(folder).ledger_file.exists():
+            raise InputError(f"{folder} is a node's home; choose another --out")
+        claimed = (read_stored(folder / CLAIMS_FILE, Claims) or Claims()).patterns
+        new = [pattern for pattern in patterns if pattern not in claimed]
+        if taken := [path for pattern in new for path in folder.glob(pattern)]:
+            raise InputError(f"--out did not make {min(taken)}; move it, or choose another --out")
+        if new:
+            with replacing(folder / CLAIMS_FILE) as draft:
+                draft.write_text(Claims(patterns=claimed + new).model_dump_json(), encoding="utf-8")
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}; choose another --out") from None
