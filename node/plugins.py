@@ -1,6 +1,10 @@
 """Rewards, tasks, attacks and defenses are found by entry point. A manifest names one and carries no code."""
 
+import sys
+from hashlib import sha256
+from importlib.machinery import ModuleSpec
 from importlib.metadata import EntryPoint, entry_points
+from pathlib import Path
 from typing import Any, Literal
 
 from dgrpo.node.errors import InputError, first_line
@@ -15,6 +19,8 @@ _METHODS: dict[PluginKind, list[tuple[str, ...]]] = {
     "attack": [("drill", "payload", "unsuitable", "contribute", "succeeded")],
     "defense": [("flaw",), ("drops", "accepts"), ("drops", "keeps"), ("drops", "weigh", "suspects")],
 }
+# By outside module: the import that it came from, which a reload replaces, and the source at that time.
+_imported: dict[str, tuple[ModuleSpec | None, str]] = {}
 
 
 def installed(kind: PluginKind) -> list[str]:
@@ -37,9 +43,29 @@ def require_for_swarm(kind: PluginKind, name: str) -> None:
 def load(kind: PluginKind, name: str) -> Any:
     point = _entry_point(kind, name)
     try:
-        return point.load()
+        loaded = point.load()
     except Exception as error:
         raise _broken(kind, name, f"cannot be imported ({_cause(error)})") from error
+    if _is_outside(point):
+        spec = sys.modules[point.module].__spec__
+        if point.module not in _imported or _imported[point.module][0] is not spec:
+            _imported[point.module] = spec, _source_digest(point)
+    return loaded
+
+
+def edition(kind: PluginKind, name: str) -> str:
+    """Text that changes with the plug-in's version or, if it is not one of dgrpo's own, with its source."""
+    point = _entry_point(kind, name)
+    label = f"{name} {point.value} {_package(point)}"
+    if not _is_outside(point):
+        return label
+    load(kind, name)
+    # In a notebook, the old code's results would be kept as the new code's.
+    if (digest := _source_digest(point)) != _imported[point.module][1]:
+        raise InputError(
+            f"the {kind} {name!r} was edited after Python imported it; restart, or reload {point.module}"
+        )
+    return f"{label} {digest}"
 
 
 def build(kind: PluginKind, name: str, *arguments: object) -> Any:
@@ -65,6 +91,20 @@ def _entry_point(kind: PluginKind, name: str) -> EntryPoint:
         packages = " and ".join(sorted(map(_package, points.values())))
         raise InputError(f"{packages} both have a {kind} named {name!r}; uninstall one")
     return points.popitem()[1]
+
+
+def _is_outside(point: EntryPoint) -> bool:
+    return not point.module.startswith("dgrpo.")
+
+
+def _source_digest(point: EntryPoint) -> str:
+    """Of the whole top-level package, since an entry point's module may import the rest."""
+    top = sys.modules[point.module.partition(".")[0]]
+    files = [path for folder in getattr(top, "__path__", ()) for path in sorted(Path(folder).rglob("*.py"))]
+    digest = sha256()
+    for path in filter(Path.is_file, files or [Path(getattr(top, "__file__", None) or "")]):
+        digest.update(sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
 
 
 def _broken(kind: PluginKind, name: str, fault: str) -> InputError:

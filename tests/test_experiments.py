@@ -1,9 +1,11 @@
 import csv
+import shutil
 
 import pytest
 
 from dgrpo.node.lab.experiment import experiment_path, read_experiment, shipped_names
 from dgrpo.node.lab.tables import write_csv
+from dgrpo.node.policy.source import EMBEDDED
 
 GRID = """
 seeds = 2
@@ -58,6 +60,15 @@ def test_an_experiment_writes_tables_and_a_plot_and_resumes(cli, tmp_path):
     assert "3 of 4 runs are done already" in cli("experiment", "mine.toml", "--jobs", "2")[2]
     assert rows_of(results / "mine.csv") == summary
     assert "0 of 2 runs" in cli("experiment", "mine.toml", "--seeds", "1", "--set", "grpo.lr=1e-3")[2]
+
+
+def test_a_run_is_made_again_once_its_model_folder_is_edited(cli, tmp_path):
+    folder = shutil.copytree(EMBEDDED["tiny"], tmp_path / "model")
+    (tmp_path / "mine.toml").write_text('[set]\nrounds = 0\ntask.eval_size = 2\nmodel.name = "model"')
+    assert "0 of 1 runs" in cli("experiment", "mine.toml")[2]
+    assert "1 of 1 runs" in cli("experiment", "mine.toml")[2]
+    (folder / "config.json").write_text((folder / "config.json").read_text() + "\n")
+    assert "0 of 1 runs" in cli("experiment", "mine.toml")[2]
 
 
 def test_poison_pulls_hardest_near_half_of_a_group(cli, tmp_path):

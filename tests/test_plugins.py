@@ -1,5 +1,6 @@
 """The example package, really installed, and plug-ins that are missing or broken."""
 
+import importlib
 import json
 import os
 import shutil
@@ -11,7 +12,7 @@ import pytest
 from nodes import SMALL, run, set_flags
 from trainers import small_trainer
 
-from dgrpo.node import plugins
+from dgrpo.node import api, plugins
 from dgrpo.node.errors import InputError
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.store.local import Local
@@ -179,3 +180,21 @@ def test_score_names_a_reward_that_raises_and_the_row(install, cli, tmp_path, me
     (tmp_path / "cases.csv").write_text("question,answer,completion\nOne?,1,a\nTwo?,2,b\n")
     code, _, err = cli("score", "cases.csv", "--set=task.reward=mine", "--set=task.answer_in=whole")
     assert (code, err) == (2, f"error: {cause}\n")
+
+
+def test_an_experiment_runs_an_edited_plug_in_afresh(install, tmp_path):
+    source = "class Mine(list):\n def validate(self, row): pass\n def score(self, *_): return {}"
+    install("edited", "reward", source.format(0.5))
+    (tmp_path / "mine.toml").write_text("")
+    settings = {"task.data": EXAMPLES / "sums.csv", "task.reward": "mine", "task.answer_in": "whole"}
+
+    def reward():
+        found = api.experiment(tmp_path / "mine.toml", SMALL | settings, rounds=0, out=tmp_path / "out")
+        return found.summary[0]["reward"]
+
+    assert reward() == 0.5
+    (tmp_path / "edited.py").write_text(source.format(0.25))
+    with pytest.raises(InputError, match="was edited after Python imported it"):
+        reward()
+    importlib.reload(sys.modules["edited"])
+    assert reward() == 0.25

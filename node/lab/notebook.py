@@ -66,7 +66,6 @@ def _results(planned: Planned, sweep: Sweep, on_round: Callable[[RoundResult], N
     from dgrpo.node.lab.run import run_lab
     from dgrpo.node.lab.studies import labelled
 
-    sweep.folder.mkdir(parents=True, exist_ok=True)
     return sweep.run(
         partial(run_lab, on_round=on_round) if on_round else run_lab, Result, labelled(planned.points)
     )

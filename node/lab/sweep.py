@@ -2,9 +2,10 @@
 
 import json
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass, replace
+from functools import cache
 from hashlib import file_digest, sha256
 from multiprocessing import get_context
 from pathlib import Path
@@ -12,8 +13,11 @@ from typing import TypeVar
 
 from pydantic import BaseModel
 
+from dgrpo.node import plugins
+from dgrpo.node.lab.out_folder import claim
 from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.paths import user_path
+from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import read_stored
 from dgrpo.node.store.local import Local, on_hub
@@ -29,6 +33,10 @@ class Sweep:
     local: Local
     jobs: int = 1
 
+    def __post_init__(self) -> None:
+        # Here, since some kinds of experiment write their tables and make no run.
+        claim(self.folder, ["runs", "*.csv", "*.png"])
+
     def run(
         self,
         measure: Callable[[Scenario, Local], Measured],
@@ -38,7 +46,12 @@ class Sweep:
     ) -> list[Measured]:
         """`variant` gives whatever else a measurement depends on. Each scenario comes with its label."""
         (self.folder / "runs").mkdir(exist_ok=True)
-        paths = [self._path(scenario, [kind.__name__, variant(scenario)]) for _, scenario in scenarios]
+        # Every run measures the success of every attack.
+        attacks, edition = plugins.installed("attack"), cache(plugins.edition)
+        paths = []
+        for _, scenario in scenarios:
+            code = [edition(*each) for each in _plugins_of(scenario, attacks)]
+            paths.append(self._path(scenario, [kind.__name__, variant(scenario), code]))
         due = {path: each for path, each in zip(paths, scenarios, strict=True) if not path.exists()}
         log.info("%d of %d runs are done already", len(set(paths)) - len(due), len(set(paths)))
         if self.jobs == 1:
@@ -61,7 +74,7 @@ class Sweep:
         return [stored for path in paths if (stored := read_stored(path, kind))]
 
     def _path(self, scenario: Scenario, more: object) -> Path:
-        """Named by all that the result depends on, so an edited experiment runs only what changed."""
+        """Named by its inputs, which docs/drills.md lists, so an edited experiment runs only what changed."""
         settings = scenario.manifest.flat()
         for key in filter(settings.get, ("task.data", "task.eval_data")):
             if not on_hub(settings[key], Path()):
@@ -70,12 +83,31 @@ class Sweep:
         # A clean run is the same whichever attack lent it its settings.
         cast = scenario if scenario.attackers else replace(scenario, attack=None)
         judge = [self.local.judge.url, self.local.judge.model]
-        parts = [settings, cast.nodes, cast.attack, cast.attackers, cast.models, judge, more]
+        models = filter(None, [scenario.manifest.model.name, *cast.models, self.local.judge.model])
+        folders = list(map(_folder_stamp, models))
+        parts = [settings, cast.nodes, cast.attack, cast.attackers, cast.models, judge, folders, more]
         return (
             self.folder
             / "runs"
             / f"{sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]}.json"
         )
+
+
+def _plugins_of(scenario: Scenario, attacks: Sequence[str]) -> Iterator[tuple[plugins.PluginKind, str]]:
+    manifest = scenario.manifest
+    yield "task", manifest.task.name
+    yield "reward", manifest.task.reward
+    yield from (("defense", name) for name in manifest.defenses)
+    yield from (("attack", name) for name in attacks)
+
+
+def _folder_stamp(model: str) -> list[tuple[str, int, int]]:
+    """Sizes and times stand in for the contents, which may be gigabytes."""
+    folder = user_path(model)
+    if model in EMBEDDED or not folder.is_dir():
+        return []
+    files = {path.name: path.stat() for path in folder.iterdir() if path.is_file()}
+    return sorted((name, file.st_size, file.st_mtime_ns) for name, file in files.items())
 
 
 def _measure_into(
