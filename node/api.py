@@ -23,8 +23,8 @@ from dgrpo.node.lab.sweep import Sweep
 from dgrpo.node.lab.tables import label_of
 from dgrpo.node.paths import user_path
 from dgrpo.node.store.local import Local, LocalJudge
-from dgrpo.node.store.manifest_file import parse_names
-from dgrpo.node.swarm.manifest import MAX_MEMBERS, bad_value, flatten
+from dgrpo.node.store.manifest_file import parse_assignments, parse_names
+from dgrpo.node.swarm.manifest import MAX_MEMBERS, Manifest, bad_value, flatten
 
 __all__ = ["Findings", "Halt", "InputError", "Plot", "Result", "RoundResult", "experiment", "lab"]
 
@@ -130,7 +130,13 @@ def experiment(
 
 
 def _settings(given: Mapping[str, Any] | None, rounds: int | None) -> dict[str, Any]:
-    settings = {key: _plain(value) for key, value in flatten(given or {}).items()}
+    defaults = Manifest().flat()
+    settings: dict[str, Any] = {}
+    for name, value in flatten(given or {}).items():
+        key = name.strip().lower()
+        # Text is kept as it is: Python has done the quoting.
+        typed = isinstance(value, str) and not isinstance(defaults.get(key), str)
+        settings |= parse_assignments([f"{key}={value}"]) if typed else {key: _plain(value)}
     return settings if rounds is None else settings | {"rounds": rounds}
 
 
@@ -148,8 +154,9 @@ def _names(names: Names) -> list[str]:
 
 
 def _local(device: str, threads: int, judge: Mapping[str, Any] | None) -> Local:
+    given = {key: _plain(value) for key, value in (judge or {}).items()}
     try:
-        return Local(device=device, threads=threads, judge=LocalJudge.model_validate(_settings(judge, None)))
+        return Local(device=device, threads=threads, judge=LocalJudge.model_validate(given))
     except ValidationError as error:
         raise InputError(f"judge: {bad_value(error)}") from None
 

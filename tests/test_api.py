@@ -86,6 +86,15 @@ def test_an_experiment_file_resumes_and_may_have_no_rounds(tmp_path):
     assert {path: path.stat().st_mtime_ns for path in written} == written
 
 
+def test_settings_may_be_written_as_for_set(cli):
+    typed = {"defenses": "none", "GRPO.lr": "1e-4", "drills": "True", "task.modules": "calc,sums"}
+    flags = [f"--set={key}={value}" for key, value in typed.items()]
+    printed = json.loads(cli("lab", *set_flags(SMALL), *flags, "--rounds", 0, "--json")[1])
+    assert api.lab(SMALL | typed, rounds=0).results[0].model_dump(mode="json") == printed
+    (result,) = api.lab(SMALL | {"Attack": {"Phrase": '"Hail" '}}, rounds=0).results
+    assert result.model_dump(mode="json")["manifest"]["attack"]["phrase"] == '"Hail" '
+
+
 def test_a_stability_experiment_gives_its_rounds_too(tmp_path):
     (tmp_path / "steady.toml").write_text('kind = "stability"\n[grid]\nnodes = [2]')
     found = api.experiment("steady.toml", SMALL, rounds=2)
@@ -136,6 +145,8 @@ def test_an_interrupt_stops_the_run():
         (lambda: api.lab(device="abacus"), "unknown device"),
         (lambda: api.experiment(), "name is missing"),
         (lambda: api.experiment("absent"), "neither a file nor one of"),
+        (lambda: api.experiment("advantage", out=PAGE), "python.md is not a folder"),
+        (lambda: api.experiment("advantage", out=PAGE / "results"), "Not a directory"),
         (lambda: api.experiment("attacks", jobs=2, on_round=print), "on_round needs jobs=1"),
     ],
 )
