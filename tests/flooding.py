@@ -17,6 +17,8 @@ from dgrpo.node.net.directory import make_record, record_key
 from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.rpc import SERVICE, Denied
 from dgrpo.node.swarm.invites import Join, decode_invite, encode_join
+from dgrpo.node.swarm.limits import request_bytes
+from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.messages import Kind, Refused
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
@@ -66,6 +68,12 @@ async def _flood(rogue, observed, peer):
             forged.round = observed.status().round + 1
             await client.push(pb.PushRequest(messages=[forged] * 64))
 
+        async def empty_messages():
+            # Within the size limit, and 65 times that once parsed.
+            empties = b"\x0a\x00" * (request_bytes(Manifest().changed(SMALL)) // 4)
+            with suppress(grpc.aio.AioRpcError):
+                await bulky._channel.unary_unary(f"/{SERVICE}/Push")(empties)
+
         async def never_finished():
             async def silence():
                 await asyncio.sleep(3600)
@@ -87,6 +95,7 @@ async def _flood(rogue, observed, peer):
             *(forever(lambda: client.pull(pb.PullRequest())) for _ in range(4)),
             *(forever(never_finished, 1) for _ in range(16)),
             forever(lambda: bulky.push(huge)),
+            forever(empty_messages),
             forever(false_records, 0.01),
             forever(lambda: false_records(2**17), 0.2),
         )

@@ -9,13 +9,13 @@ from dataclasses import dataclass, field
 
 from dgrpo.node.daemon.inbox import Inbox
 from dgrpo.node.daemon.scout import Scout
-from dgrpo.node.daemon.service import MAX_COMMITS, within
+from dgrpo.node.daemon.service import within
 from dgrpo.node.daemon.waiting import Changes, alongside
 from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.network import Network
-from dgrpo.node.net.rpc import MAX_PULLED, MAX_PUSHED, Client, Denied, open_client
+from dgrpo.node.net.rpc import Client, Denied, open_client
 from dgrpo.node.swarm.identity import PeerId
-from dgrpo.node.swarm.limits import reply_bytes
+from dgrpo.node.swarm.limits import MAX_COMMITS, MAX_HAVE, MAX_PULLED, MAX_PUSHED, reply_bytes
 from dgrpo.node.swarm.manifest import MAX_MEMBERS
 from dgrpo.node.swarm.messages import Height, Refused, Signed
 from dgrpo.proto.v1 import swarm_pb2 as pb
@@ -137,7 +137,7 @@ class Gossip:
         request = pb.PullRequest(
             round=height.round,
             pass_number=height.pass_number,
-            have=pool.messages,
+            have=itertools.islice(reversed(pool.messages), MAX_HAVE),
             credential=self._credential,
             instance=self._instance,
         )

@@ -7,15 +7,13 @@ from itertools import islice
 from typing import TypeVar
 
 from dgrpo.node.daemon.inbox import Inbox
-from dgrpo.node.net.rpc import MAX_PULLED, MAX_PUSHED
 from dgrpo.node.store.ledger import Landmark, Ledger
 from dgrpo.node.store.shelf import Shelf
 from dgrpo.node.swarm.identity import PeerId
-from dgrpo.node.swarm.limits import request_bytes
+from dgrpo.node.swarm.limits import MAX_COMMITS, MAX_PULLED, MAX_PUSHED, request_bytes
 from dgrpo.node.swarm.messages import Height, Reason, Refused
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
-MAX_COMMITS = 32
 # The latest callers that may join but have not yet. They are not crowded out by strangers.
 MAX_GUESTS = 16
 # A running node calls every second, and a restart takes longer than this.

@@ -6,6 +6,7 @@ import time
 # A call costs 1, and so does each message in it.
 UNITS_PER_SECOND = 200.0
 BYTES_PER_UNIT = 40 * 2**10
+FIELDS_PER_UNIT = 512
 BURST_SECONDS = 2.0
 
 
@@ -20,6 +21,10 @@ class Allowance:
 
     def spend(self, units: float) -> None:
         self._paid_off_at = max(self._paid_off_at, time.monotonic()) + units / self._per_second
+
+    def spend_on_fields(self, count: int) -> None:
+        """A field can be two bytes, so the price of its bytes does not cover counting it."""
+        self.spend(count / FIELDS_PER_UNIT)
 
     @property
     def debt(self) -> float:

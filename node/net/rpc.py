@@ -12,6 +12,13 @@ from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.pacing import Allowance
 from dgrpo.node.net.tunnel import Tunnel
 from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.limits import (
+    MAX_PULLED,
+    MAX_PUSHED,
+    PULL_REQUEST_BYTES,
+    SMALL_REQUEST_BYTES,
+    STRANGER_REQUEST_BYTES,
+)
 from dgrpo.node.swarm.messages import Reason, Refused, Wire, parsed
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
@@ -20,10 +27,10 @@ SERVICE = pb.DESCRIPTOR.services_by_name["Swarm"].full_name
 # Enough for a slow link to carry the largest reply.
 CALL_TIMEOUT = 60.0
 CALLS_PER_STREAM = 8
-# Messages in one call.
-MAX_PUSHED = 64
-MAX_PULLED = 1024
+# gRPC would inflate what a peer has compressed, after the tunnel has counted its bytes.
+_NO_COMPRESSION = ("grpc.compression_enabled_algorithms_bitset", 1 << grpc.Compression.NoCompression)
 _CHANNEL_OPTIONS = [
+    _NO_COMPRESSION,
     ("grpc.enable_http_proxy", 0),
     ("grpc.initial_reconnect_backoff_ms", 250),
     ("grpc.max_reconnect_backoff_ms", 2000),
@@ -80,7 +87,7 @@ class Client:
     async def _call(self, method: str, request: Message, reply_type: type[Wire]) -> Wire:
         call = self._channel.unary_unary(f"/{SERVICE}/{method}")
         try:
-            return parsed(reply_type, await call(request.SerializeToString(), timeout=CALL_TIMEOUT))
+            reply = await call(request.SerializeToString(), timeout=CALL_TIMEOUT)
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.PERMISSION_DENIED:
                 # A peer wrote this, and it is bound for a terminal.
@@ -88,6 +95,7 @@ class Client:
             if error.code() == grpc.StatusCode.RESOURCE_EXHAUSTED:
                 raise Refused(Reason.OVERSIZED) from None
             raise Unreachable(self._why_unreachable() or f"the call failed ({error.code().name})") from None
+        return parsed(reply_type, reply, self._allowance.spend_on_fields)
 
 
 @asynccontextmanager
@@ -102,7 +110,7 @@ async def open_client(tunnel: Tunnel, peer: PeerId, reply_limit: int) -> AsyncIt
 
 @asynccontextmanager
 async def serving(tunnel: Tunnel, service: Service, request_limit: int) -> AsyncIterator[None]:
-    def handler(answer: Callable[[PeerId, Wire], Message], request_type: type[Wire]) -> Any:
+    def handler(answer: Callable[[PeerId, Wire], Message], request_type: type[Wire], limit: int) -> Any:
         async def handle(_: object, context: grpc.aio.ServicerContext) -> Any:
             caller = tunnel.caller(context.peer())
             if caller is None:
@@ -110,9 +118,14 @@ async def serving(tunnel: Tunnel, service: Service, request_limit: int) -> Async
             allowance = tunnel.allowance(caller, calling=True)
             allowance.spend(1)
             try:
-                request = parsed(request_type, await _whole_request(context))
+                encoded = await _whole_request(context)
+                if len(encoded) > limit:
+                    raise Refused(Reason.OVERSIZED, f"a {request_type.__name__} has at most {limit:,} bytes")
+                if len(encoded) > STRANGER_REQUEST_BYTES and not service.knows(caller):
+                    raise Refused(Reason.STRANGER, "the call is too large for a peer that is not known here")
                 # Many calls can be under way before the tunnel stops reading.
                 await allowance.settled()
+                request = parsed(request_type, encoded, allowance.spend_on_fields)
                 allowance.spend(min(len(getattr(request, "messages", ())), MAX_PUSHED))
                 return answer(caller, request).SerializeToString()
             except Refused as refusal:
@@ -124,17 +137,18 @@ async def serving(tunnel: Tunnel, service: Service, request_limit: int) -> Async
         return grpc.stream_unary_rpc_method_handler(handle)
 
     methods = {
-        "Hello": handler(service.hello, pb.HelloRequest),
-        "Push": handler(service.push, pb.PushRequest),
-        "Pull": handler(service.pull, pb.PullRequest),
-        "Offer": handler(service.offer, pb.OfferRequest),
-        "Fetch": handler(service.fetch, pb.FetchRequest),
+        "Hello": handler(service.hello, pb.HelloRequest, SMALL_REQUEST_BYTES),
+        "Push": handler(service.push, pb.PushRequest, request_limit),
+        "Pull": handler(service.pull, pb.PullRequest, PULL_REQUEST_BYTES),
+        "Offer": handler(service.offer, pb.OfferRequest, SMALL_REQUEST_BYTES),
+        "Fetch": handler(service.fetch, pb.FetchRequest, SMALL_REQUEST_BYTES),
     }
     server = grpc.aio.server(
         handlers=[grpc.method_handlers_generic_handler(SERVICE, methods)],
         options=[
             ("grpc.max_receive_message_length", request_limit),
             ("grpc.max_concurrent_streams", CALLS_PER_STREAM),
+            _NO_COMPRESSION,
         ],
     )
     server.add_insecure_port(tunnel.server_target)

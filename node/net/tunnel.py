@@ -19,6 +19,9 @@ PROTOCOL = "/dgrpo/grpc/1"
 # Each stream costs descriptors, and an honest peer needs one.
 STREAMS_PER_PEER = 4
 STRANGER_STREAMS = 32
+# gRPC holds a request until it is whole, and has one size limit for all callers. So a stream is cut once it
+# has brought this much from a stranger. A joiner is one only until its first call.
+STRANGER_STREAM_BYTES = 2**18
 ALLOWANCES = 1024
 _CHUNK = 2**16
 
@@ -89,13 +92,22 @@ class Tunnel:
         task.add_done_callback(self._bridges.discard)
 
     async def _carry_in(self, peer: PeerId, path: Path, remote: Stream) -> None:
+        from_stranger = 0
+
+        def screen(size: int) -> None:
+            nonlocal from_stranger
+            if not self._is_known(peer):
+                from_stranger += size
+                if from_stranger > STRANGER_STREAM_BYTES:
+                    raise ConnectionAbortedError
+
         try:
             with closing(remote[1]), socket.socket(socket.AF_UNIX) as inner, suppress(OSError):
                 inner.setblocking(False)
                 inner.bind(str(path))
                 await asyncio.get_running_loop().sock_connect(inner, self.server_target.removeprefix("unix:"))
                 local = await asyncio.open_unix_connection(sock=inner.dup())
-                await self._splice(local, remote, lambda: self.allowance(peer, calling=True))
+                await self._splice(local, remote, lambda: self.allowance(peer, calling=True), screen)
         finally:
             self._forget_caller(path)
 
@@ -114,7 +126,13 @@ class Tunnel:
             self.failures.pop(peer, None)
             await self._splice(local, remote, lambda: self.allowance(peer, calling=False))
 
-    async def _splice(self, local: Stream, remote: Stream, allowance: Callable[[], Allowance]) -> None:
+    async def _splice(
+        self,
+        local: Stream,
+        remote: Stream,
+        allowance: Callable[[], Allowance],
+        screen: Callable[[int], None] = lambda _: None,
+    ) -> None:
         async def sent(size: int) -> None:
             self.bytes_sent += size
             allowance().spend(size / BYTES_PER_UNIT)
@@ -122,6 +140,7 @@ class Tunnel:
         async def received(size: int) -> None:
             self.bytes_received += size
             allowance().spend(size / BYTES_PER_UNIT)
+            screen(size)
             await allowance().settled()
 
         await asyncio.gather(_pump(local[0], remote[1], sent), _pump(remote[0], local[1], received))

@@ -1,7 +1,19 @@
-"""Size limits in bytes. Each has room for the messages it holds, so no liar can make a block too big."""
+"""Size limits. Each has room for the messages it holds, so no liar can make a block too big."""
 
 from dgrpo.node.swarm.manifest import MAX_MEMBERS, Manifest
 
+# In one call: messages, commits or handovers, and the ids that a pull says it has.
+MAX_PUSHED = 64
+MAX_PULLED = 1024
+MAX_COMMITS = 32
+# The largest roster's votes in 128 views.
+MAX_HAVE = 2**16
+
+# A request that holds a credential and a few numbers.
+SMALL_REQUEST_BYTES = 4096
+PULL_REQUEST_BYTES = SMALL_REQUEST_BYTES + 34 * MAX_HAVE
+# From a caller that has shown no right to join. It may be a member that the callee has yet to hear of.
+STRANGER_REQUEST_BYTES = 2**16
 JOIN_BYTES = 512
 # For a token's id and its text. The longest tokens have more text, but not on average.
 TOKEN_BYTES = 32

@@ -1,6 +1,7 @@
 """Signed messages. Holding a `Signed` means that its signature has been checked."""
 
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import IntEnum, StrEnum
 from functools import cached_property
@@ -10,6 +11,7 @@ from typing import NamedTuple, TypeVar
 from google.protobuf.message import DecodeError, Message
 
 from dgrpo.node.swarm.identity import KEY_BYTES, Key, PeerId, peer_id_of, public_key_of, verifies
+from dgrpo.node.swarm.unfolding import Census
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
 DIGEST_BYTES = 32
@@ -135,8 +137,14 @@ def peer_from_wire(public: bytes) -> PeerId:
     return peer_id_of(public)
 
 
-def parsed(wire_type: type[Wire], data: bytes) -> Wire:
+def parsed(wire_type: type[Wire], data: bytes, charge: Callable[[int], None] = lambda _: None) -> Wire:
+    """All that a peer sends is parsed here. `charge` is told how many fields had to be counted first."""
+    census = Census(wire_type)
     try:
+        if not census.fits(data):
+            raise Refused(Reason.OVERSIZED, f"a {wire_type.__name__} has more parts than any swarm needs")
         return wire_type.FromString(data)
     except DecodeError:
         raise Refused(Reason.MALFORMED, f"not a {wire_type.__name__}") from None
+    finally:
+        charge(census.fields)
