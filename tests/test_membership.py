@@ -6,7 +6,7 @@ import signal
 import stat
 
 import pytest
-from nodes import SMALL, run, run_json, set_flags
+from nodes import SMALL, agreed_digests, run, run_json, set_flags, slowed, train_together
 from trainers import lab_run
 
 from dgrpo.node.policy.source import EMBEDDED
@@ -94,3 +94,25 @@ def test_a_joiner_needs_the_same_rows_and_model_but_not_the_same_paths(nodes, tm
     joined, founded = joiner.finish(), founder.finish()
     assert (joined.round, joined.weights_digest) == (2, founded.weights_digest)
     assert joined.held_out == founded.held_out
+
+
+@pytest.mark.faults
+def test_a_member_that_was_down_while_the_whole_roster_changed_comes_back_by_a_new_invite(nodes):
+    rules = SMALL | {"min_members": 3, "grace": 1.0, "max_missed": 1, "inviters": "members"}
+    # So that the swarm does not run far ahead while a node loads.
+    unhurried = slowed(10, "apply_round")
+    founder = nodes.start("founder", "--no-evaluate", *set_flags(rules), patch=unhurried)
+    join = ["--no-evaluate", "--join", founder.invite(uses=3)]
+    second, sleeper = nodes.start("second", *join), nodes.start("sleeper", *join)
+    sleeper.until(lambda status: status.round >= 1 and status.member)
+    sleeper.kill()
+    heir = nodes.start("heir", *join, patch=unhurried)
+    heir.until(lambda status: status.member)
+    for node in (second, founder):
+        node.press_ctrl_c()
+        node.finish()
+    heir.until(lambda status: status.members == 1)
+
+    sleeper = nodes.start("sleeper", "--no-evaluate", "--join", heir.invite())
+    train_together([heir, sleeper], rounds=1)
+    assert agreed_digests([heir, sleeper])

@@ -52,6 +52,7 @@ class Gossip:
         self._credential = pb.Credential.FromString(credential)
         self.links: dict[PeerId, Link] = {}
         self._followers: dict[PeerId, tuple[Height, float]] = {}
+        self._is_cut_off = False
 
     def push(self, message: Signed) -> None:
         wire = message.to_wire()
@@ -92,6 +93,7 @@ class Gossip:
         tending: dict[PeerId, asyncio.Task[None]] = {}
         async with alongside() as group:
             while True:
+                self._review_contact()
                 wanted = self._wanted_peers()
                 for peer in wanted - tending.keys():
                     tending[peer] = group.create_task(self._tend(peer))
@@ -102,10 +104,20 @@ class Gossip:
 
     def _wanted_peers(self) -> set[PeerId]:
         peers = set(self._inbox.chain.members)
-        if self._inbox.me not in peers:
+        if self._inbox.me not in peers or self._is_cut_off:
             # While this node is behind, its roster may name only members that have long gone.
             peers |= self._network.directory.known.keys()
         return peers - {self._inbox.me}
+
+    def _review_contact(self) -> None:
+        """A node that crashed is still a member in its own ledger, whatever has become of the others."""
+        chain = self._inbox.chain
+        links = [link for peer in chain.members if (link := self.links.get(peer))]
+        has_quorum = 1 + sum(link.latency is not None for link in links) >= chain.quorum
+        lacks_quorum = len(chain.members) - sum(link.trouble is not None for link in links) < chain.quorum
+        # Members that have yet to answer or fail change nothing.
+        self._is_cut_off = lacks_quorum or (self._is_cut_off and not has_quorum)
+        self._network.directory.may_forget = has_quorum
 
     async def _tend(self, peer: PeerId) -> None:
         link = self.links.setdefault(peer, Link())
@@ -155,6 +167,7 @@ class Gossip:
                 for wire in reply.messages[:MAX_PULLED]:
                     self._inbox.take(peer, wire)
                 self._inbox.take_commits(peer, reply.commits[:MAX_COMMITS])
+        self._review_contact()
         self._inbox.changes.notify()
 
     async def _keep_pushing(self, client: Client, link: Link) -> None:

@@ -63,6 +63,8 @@ class Directory:
         self.relays: set[PeerId] = set()
         # This node's own, as last published.
         self.addresses: list[str] = []
+        # Not while the roster is silent, since any address may be the way back into the swarm.
+        self.may_forget = True
         self._reach = reach
         self._relayed: list[str] = []
         self._met_someone = asyncio.Event()
@@ -77,8 +79,9 @@ class Directory:
         self.addresses = list(dict.fromkeys([*self._reach.announce, *found]))
 
     def keep_only(self, peers: Collection[PeerId]) -> None:
-        self.known = {peer: addresses for peer, addresses in self.known.items() if peer in peers}
-        self.relays &= self.known.keys()
+        if self.may_forget:
+            self.known = {peer: addresses for peer, addresses in self.known.items() if peer in peers}
+            self.relays &= self.known.keys()
 
     async def connect(self, peer: PeerId) -> None:
         """At the addresses known for the peer, or else at those that the DHT has now."""

@@ -85,9 +85,14 @@ class Client:
         return await self._call("Fetch", request, pb.FetchReply)
 
     async def _call(self, method: str, request: Message, reply_type: type[Wire]) -> Wire:
-        call = self._channel.unary_unary(f"/{SERVICE}/{method}")
         try:
+            call = self._channel.unary_unary(f"/{SERVICE}/{method}")
             reply = await call(request.SerializeToString(), timeout=CALL_TIMEOUT)
+        except (grpc.aio.UsageError, asyncio.CancelledError):
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            # A download may outlast the link whose client it borrowed.
+            raise Unreachable("this node has closed its link to it") from None
         except grpc.aio.AioRpcError as error:
             if error.code() == grpc.StatusCode.PERMISSION_DENIED:
                 # A peer wrote this, and it is bound for a terminal.
