@@ -90,6 +90,8 @@ async def _flood(rogue, observed, peer):
                 PeerID.from_base58(peer), [key] * 16, [value] * 16, expires
             )
 
+        # First, since the rest runs up such a debt that a large request seldom arrives whole.
+        await empty_messages()
         await asyncio.gather(
             *(forever(many_forgeries) for _ in range(4)),
             *(forever(lambda: client.pull(pb.PullRequest())) for _ in range(4)),

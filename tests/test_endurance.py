@@ -16,13 +16,16 @@ def test_a_flooding_member_is_slowed_and_the_others_go_on_in_bounded_memory(node
     swarm, invite = three_of_four(nodes)
 
     async def scenario(rogue, flood):
-        before, start, peaks = swarm[1].usage()[0], swarm[1].status().round, []
-        async with flood():
-            status = await until(
-                swarm[1],
-                lambda now: peaks.append(swarm[1].usage()[0]) or now.round > start + rounds,
-                40 * rounds,
+        before, peaks = swarm[1].usage()[0], []
+
+        def watching_memory(condition):
+            return until(
+                swarm[1], lambda now: peaks.append(swarm[1].usage()[0]) or condition(now), 40 * rounds
             )
+
+        async with flood():
+            start = (await watching_memory(lambda now: "altered" in now.refused)).round
+            status = await watching_memory(lambda now: now.round > start + rounds)
         assert max(peaks) < before + 200
         for peer in status.peers:
             flooder = peer.peer_id == rogue.key.peer_id
