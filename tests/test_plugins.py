@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from nodes import SMALL, run, set_flags
+from nodes import LOOPBACK, SMALL, run, set_flags
 from trainers import small_trainer
 
 from dgrpo.node import api, plugins
@@ -140,6 +140,12 @@ def test_a_reward_out_of_range_stops_the_lab(install, cli):
     code, out, err = cli("lab", "--json", "--rounds=1", *set_flags(SMALL | OWN_REWARD))
     assert (code, out) == (2, "")
     assert OUT_OF_RANGE in err
+
+
+def test_a_reward_out_of_range_fails_the_doctor(install, cli):
+    install("lavish", "reward", LAVISH)
+    code, out, _ = cli("doctor", "--listen", LOOPBACK, "--groups", 2, *set_flags(SMALL | OWN_REWARD))
+    assert (code, OUT_OF_RANGE in out) == (1, True)
 
 
 @pytest.mark.walkthrough

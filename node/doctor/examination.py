@@ -62,7 +62,7 @@ REMEDIES = {
     "memory": "choose another --device",
     "disk": "choose another --home",
     "loading": "check --model and --data, and the settings that the message names",
-    "rewards": "check task.name and --model",
+    "rewards": "check task.name, task.reward and --model",
 }
 
 

@@ -39,7 +39,7 @@ def sample_groups(trainer: Trainer, groups: int, first_round: int) -> list[Group
             prompt="\n".join(f"{turn['role']}: {turn['content']}" for turn in trainer.task.prompt(row)),
             completion=completion.text,
             answer=row.answer,
-            reward=trainer.reward(row, completion.text),
+            reward=trainer.reward(row, completion.text, held_out=True),
         )
         cut_off = completion.tokens[-1] not in trainer.model.stop_tokens
         samples.append(Sample(example, len(completion.tokens), cut_off))

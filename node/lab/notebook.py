@@ -48,6 +48,7 @@ def find_out(planned: Planned, sweep: Sweep, on_round: Callable[[RoundResult], N
     from dgrpo.node.lab.studies import run_experiment
 
     experiment, name, points = planned
+    sweep.claim_files(name)
     # The sweep keeps these, so the experiment finds them done.
     results = _results(planned, sweep, on_round) if experiment.kind in _TRAINING else []
     summary = run_experiment(experiment, name, sweep, points)

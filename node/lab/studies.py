@@ -21,7 +21,7 @@ Histories = Sequence[tuple[Settings, dict[int, Table]]]
 
 
 def run_experiment(experiment: Experiment, name: str, sweep: Sweep, plan: Points) -> Table:
-    sweep.folder.mkdir(parents=True, exist_ok=True)
+    sweep.claim_files(name)
     summary = _STUDIES[experiment.kind](experiment, name, sweep, plan)
     write_csv(sweep.folder / f"{name}.csv", summary)
     return summary

@@ -1,5 +1,6 @@
 """Runs an experiment's scenarios, keeping each result so that a stopped experiment resumes."""
 
+import glob
 import json
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -33,9 +34,9 @@ class Sweep:
     local: Local
     jobs: int = 1
 
-    def __post_init__(self) -> None:
-        # Here, since some kinds of experiment write their tables and make no run.
-        claim(self.folder, ["runs", "*.csv", "*.png"])
+    def claim_files(self, experiment: str) -> None:
+        endings = (".csv", "-runs.csv", "-rounds.csv", "-points.csv", ".png")
+        claim(self.folder, ["runs", *(glob.escape(experiment + ending) for ending in endings)])
 
     def run(
         self,
