@@ -159,3 +159,9 @@ def test_a_swarm_that_all_leave_at_once_keeps_its_roster():
 
 def test_the_swarm_id_covers_the_manifest():
     assert Chain.founded(founded(seed=1).genesis).parent != Chain.founded(founded(seed=2).genesis).parent
+
+
+def test_a_proposer_cannot_put_an_oversized_message_in_its_block():
+    chain = founded()
+    with pytest.raises(Refused, match="oversized"):
+        chain.after(block_of(chain, leaves=[signed(chain, KEYS[1], Kind.LEAVE, bytes(4096))]))

@@ -140,6 +140,8 @@ class Chain:
         _require(self.halted_at is None, "the swarm has halted")
         self._check_signers(block.reports, Kind.REPORT)
         self._check_signers(block.leaves, Kind.LEAVE)
+        for message in (*block.reports, *block.leaves):
+            self.check_size(message)
         self._check_faults(block)
         roster = self.roster
         for join in block.joins:

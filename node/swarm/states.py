@@ -101,7 +101,10 @@ def state_digest(chain: Chain) -> bytes:
 
 
 def require_vouched_state(encoded: bytes, block: Block, members: tuple[PeerId, ...]) -> None:
+    # Before any report is decoded.
+    if any(report.signer not in members for report in block.reports):
+        raise Refused(Reason.STRANGER, "a block holds a stranger's report")
     digest = digest_of(encoded)
     backers = [peer for peer, report in block.reported.items() if report.state_digest == digest]
-    if len(set(backers).intersection(members)) <= tolerated_liars(len(members)):
+    if len(backers) <= tolerated_liars(len(members)):
         raise Refused(Reason.ALTERED, "too few members vouch for a chain's state")
