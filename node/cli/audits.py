@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 from typer import Option
 
 from dgrpo.node.cli import options
+from dgrpo.node.cli.importing import heavy_imports
 from dgrpo.node.cli.terminal import print_json, printable, showing_progress
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.paths import user_path
@@ -101,7 +102,8 @@ def replay(
         eval_data=None,
         model=str(local_folder(model) or model) if model else _if_here(local.model),
     )
-    from dgrpo.node.lab.replay import replay as audit_home
+    with heavy_imports():
+        from dgrpo.node.lab.replay import replay as audit_home
 
     with open_ledger(home.ledger_file, writable=False) as ledger, showing_progress(None) as progress:
 

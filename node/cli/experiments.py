@@ -7,6 +7,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from dgrpo.node.cli import options
+from dgrpo.node.cli.importing import heavy_imports
 from dgrpo.node.cli.terminal import print_table
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.experiment import experiment_path, shipped_names
@@ -46,7 +47,8 @@ def experiment(
     overrides = options.flag_settings(assignments, rounds=rounds) | ({"preset": preset} if preset else {})
     planned = plan_experiment(name, overrides, seeds, parse_names(only))
     sweep = Sweep(out, Local(device=device, threads=threads, judge=options.local_judge(judge)), jobs)
-    from dgrpo.node.lab.studies import run_experiment
+    with heavy_imports():
+        from dgrpo.node.lab.studies import run_experiment
 
     summary = run_experiment(planned.experiment, planned.name, sweep, planned.points)
     columns = columns_of(summary)

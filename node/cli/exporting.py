@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from dgrpo.node.cli import options
+from dgrpo.node.cli.importing import heavy_imports
 from dgrpo.node.cli.terminal import number, print_json, printable
 from dgrpo.node.errors import InputError
 from dgrpo.node.paths import user_path
@@ -64,8 +65,9 @@ def export(
     local = _home_local(home, _given(device, None, data, judge))
     if model:
         local = replace(local, model=str(local_folder(model) or model))
-    from dgrpo.node.lab.exporting import require_empty, write_export
-    from dgrpo.node.lab.history import open_history
+    with heavy_imports():
+        from dgrpo.node.lab.exporting import require_empty, write_export
+        from dgrpo.node.lab.history import open_history
 
     require_empty(folder)
     with open_history(home) as history:
@@ -117,8 +119,9 @@ def evaluate(
     home = None
     if not model or (home_folder and not (swarm_file or preset)):
         home = _used_home(home_folder or options.DEFAULT_HOME)
-    from dgrpo.node.lab.history import open_history
-    from dgrpo.node.lab.scoring import Exam, export_record, score_model, score_round
+    with heavy_imports():
+        from dgrpo.node.lab.history import open_history
+        from dgrpo.node.lab.scoring import Exam, export_record, score_model, score_round
 
     if home:
         with open_history(home) as history:

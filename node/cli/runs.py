@@ -11,6 +11,7 @@ from typing import Annotated
 from typer import Option
 
 from dgrpo.node.cli import options
+from dgrpo.node.cli.importing import heavy_imports
 from dgrpo.node.cli.local_swarm import LocalSwarm, names_made
 from dgrpo.node.cli.run_views import show_result, show_round, show_way_past
 from dgrpo.node.cli.terminal import showing_progress
@@ -141,7 +142,8 @@ def lab(
         metrics = Home(out).metrics_file
         _prepare(out, [metrics.name, f"{metrics.name}.1"], manifest, swarm_file)
         metrics.unlink(missing_ok=True)
-    from dgrpo.node.lab.run import run_lab
+    with heavy_imports():
+        from dgrpo.node.lab.run import run_lab
 
     runs = []
     for seeded in scenario.with_seeds(seeds):

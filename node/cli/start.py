@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from dgrpo.node import plugins
 from dgrpo.node.cli import dashboards, options
+from dgrpo.node.cli.importing import heavy_imports
 from dgrpo.node.cli.inviting import PRIVATE_ADDRESSES, invite_text, is_reachable
 from dgrpo.node.cli.node_flags import NodeFlags, taking_node_flags
 from dgrpo.node.cli.terminal import Progress, show_logs, showing_progress
@@ -52,7 +53,8 @@ def _stored_genesis(home: Home) -> Genesis | None:
 
 def _run(plan: Plan) -> None:
     log.info("loading")
-    from dgrpo.node.daemon.node import run_node
+    with heavy_imports():
+        from dgrpo.node.daemon.node import run_node
 
     with showing_progress(plan.rounds) as progress, suppress(asyncio.CancelledError):
         asyncio.run(run_node(plan, _Operator(plan.home, progress)))
