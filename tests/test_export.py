@@ -111,7 +111,7 @@ def test_any_round_has_its_digest_and_scores_as_the_node_recorded(cli, home):
 def test_the_standard_error_counts_prompts():
     trainer = small_trainer({"task.eval_samples": 3})
     right = set(trainer.dataset.held_out[:2])
-    trainer.reward = lambda row, text, held_out: float(row in right)
+    trainer.reward = lambda row, text, held_out=False: float(row in right)
     instalments = Instalments(trainer)
     assert instalments.advance().reward == 2 / 8
     assert instalments.standard_error() == pytest.approx(math.sqrt(0.25 * 0.75 / 7))
