@@ -98,7 +98,7 @@ Trainer.sample = sample
 """
 
 
-@pytest.mark.walkthrough
+@pytest.mark.long
 def test_a_slow_measurer_misses_no_round_beside_members_that_do_not_measure(nodes):
     settings = SMALL | {"min_members": 3, "grace": 12.0, "task.eval_size": 40}
     founder = nodes.start("founder", "--no-evaluate", *set_flags(settings))

@@ -128,6 +128,7 @@ async def resumed_download(folder, invite, node):
     return len(blob.chunks), transfer.supplied[peer]
 
 
+@pytest.mark.long
 def test_a_node_that_keeps_every_round_replays_while_it_can_and_then_sets_its_ledger_aside(nodes):
     settings = set_flags(SMALL | {"snapshot_every": 5})
     founder = nodes.start("founder", "--no-evaluate", "--keep-rounds", "0", *settings)

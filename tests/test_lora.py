@@ -103,7 +103,7 @@ def test_the_home_preset_runs_with_a_small_model(cli, tmp_path):
     assert (code, '"rank":16' in out.replace(" ", "")) == (0, True)
 
 
-@pytest.mark.faults
+@pytest.mark.long
 @pytest.mark.parametrize("slack", [0.0, 0.05], ids=["snapshot", "anchor"])
 def test_a_late_joiner_fetches_only_adapters(nodes, slack):
     # These rounds are so quick that two snapshots could be replaced while the joiner chooses one.

@@ -96,7 +96,7 @@ def test_a_joiner_needs_the_same_rows_and_model_but_not_the_same_paths(nodes, tm
     assert joined.held_out == founded.held_out
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_a_member_that_was_down_while_the_whole_roster_changed_comes_back_by_a_new_invite(nodes):
     rules = SMALL | {"min_members": 3, "grace": 1.0, "max_missed": 1, "inviters": "members"}
     # So that the swarm does not run far ahead while a node loads.
