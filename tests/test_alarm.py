@@ -143,7 +143,7 @@ def test_the_metrics_file_is_bounded(tmp_path, monkeypatch):
     assert '"round": 29' in "".join(each.read_text() for each in tmp_path.iterdir())
 
 
-@pytest.mark.walkthrough
+@pytest.mark.long
 def test_real_nodes_agree_to_halt_and_stay_halted(tmp_path):
     result = run_json("swarm", "--nodes", 2, "--rounds", 80, "--out", tmp_path, *set_flags(TOUCHY))
     good, last, home = result["halted_at"], len(result["history"]), tmp_path / "node-1"

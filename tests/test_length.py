@@ -55,7 +55,7 @@ def test_a_terse_liar_cannot_make_the_others_look_long(topology):
     assert max(alarm_rates(topology, stretch=0.2).values()) <= 0.01
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_real_nodes_drop_dos_without_a_strike_and_remember_the_evidence_over_a_restart(tmp_path):
     settings = SMALL | {"defenses": ["length"], "grpo.prompts": 12, "attack.samples": 24}
     cast = ["--models", "tiny,tiny-b", "--nodes", "2", "--attack", "dos", "--out", tmp_path]

@@ -27,7 +27,7 @@ def last_line(node):
     return node.log.splitlines()[-1]
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_a_node_joins_late_survives_a_kill_and_leaves_politely(nodes):
     founder = nodes.start("founder", *set_flags(STEADY))
     founder.until(lambda status: status.round >= 3)

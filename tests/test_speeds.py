@@ -96,7 +96,7 @@ def test_a_member_with_no_share_claims_more_until_it_is_timed_again():
     assert (pace.speed, restarted.speed) == (11, 550)
 
 
-@pytest.mark.faults
+@pytest.mark.long
 def test_real_members_share_by_speed_and_end_on_the_same_weights(nodes):
     flags = ["--no-evaluate", "--rounds", "8"]
     fast = nodes.start("fast", *flags, *set_flags(SMALL | {"shares": "speed", "min_members": 2}))

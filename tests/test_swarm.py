@@ -16,7 +16,7 @@ def assert_it_learned(result, nodes):
 def test_the_default_swarm_learns_and_ends_where_the_lab_does(tmp_path):
     result = run_json("swarm", "--out", tmp_path, timeout=420)
     assert_it_learned(result, 4)
-    in_lab = run_json("lab", "--swarm", tmp_path / "swarm.toml", "--nodes", "7")
+    in_lab = run_json("lab", "--swarm", tmp_path / "swarm.toml", "--nodes", "1")
     assert the_digest(in_lab) == the_digest(result)
     assert (in_lab["before"], in_lab["after"]) == (result["before"], result["after"])
 
@@ -28,6 +28,7 @@ def test_the_default_swarm_learns_and_ends_where_the_lab_does(tmp_path):
     assert [peer["completions"] for peer in peers] == [result["rounds"] * 48] * 4
 
 
+@pytest.mark.long
 def test_more_members_than_groups_and_a_resumed_run_end_where_the_lab_does(tmp_path):
     settings = {"grpo.prompts": 2, "grpo.group": 8, "grpo.kl": 0.05, "grpo.updates": 2}
     flags = ["--nodes", "3", "--out", tmp_path, *set_flags(SMALL | settings | {"topology": "vertical"})]
@@ -62,7 +63,7 @@ def test_zero_rounds_only_evaluates_and_seeds_are_averaged():
 def test_any_roster_learns_the_same_weights(nodes, topology):
     result = run_json("swarm", "--nodes", nodes, "--set", f"topology={topology}", timeout=600)
     assert_it_learned(result, nodes)
-    assert the_digest(result) == the_digest(run_json("lab"))
+    assert the_digest(result) == the_digest(run_json("lab", "--nodes", "7"))
 
 
 @pytest.mark.long
