@@ -39,8 +39,7 @@ class Contest:
             return torch.mps.driver_allocated_memory() / 1e6
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
 
-    def save_gradient(self, side: str, network: torch.nn.Module) -> None:
-        gradient = {name: each.grad for name, each in network.named_parameters() if each.requires_grad}
+    def save_gradient(self, side: str, gradient: dict[str, torch.Tensor]) -> None:
         torch.save(gradient, self.folder / side)
 
 

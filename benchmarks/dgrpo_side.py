@@ -1,8 +1,15 @@
 """The round of a member that samples every slot, as TRL's step does."""
 
-from contest import Contest, Showing, count_tokens, varying_reward
-from stopwatch import Stopwatch
+from contextlib import nullcontext
+from functools import partial
 
+from contest import Contest, Showing, count_tokens, varying_reward
+from gradients import before_each_step
+from stopwatch import Stopwatch
+from torch import Tensor
+
+from dgrpo.node.policy.exact.layout import Layout
+from dgrpo.node.policy.exact.transformer import Transformer
 from dgrpo.node.policy.groups import Group
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.round.batching import Pass, accepted_entries, build_batch
@@ -24,10 +31,14 @@ def run(contest: Contest, short_prompts: bool) -> tuple[Showing, float, list[Cha
     trainer.task.reward = lambda _, text: varying_reward(text)
     if short_prompts:
         trainer.task.prompt = lambda row: [{"role": "user", "content": row.question}]
-    saving = trainer.learner.optimiser.register_step_pre_hook(
-        lambda *_: contest.save_gradient("dgrpo", trainer.model.network)
-    )
     watch, counts, chats = Stopwatch(contest.clock), count_tokens(trainer.model.network), []
+    embed = Transformer._embedded
+
+    def counted(transformer: Transformer, layout: Layout) -> Tensor:
+        counts.update(processed=len(layout.tokens_T))
+        return embed(transformer, layout)
+
+    Transformer._embedded = counted
     for round_number in range(1, contest.rounds + 2):
         dealt = deal(contest.manifest, round_number, len(trainer.dataset.training), [ME])
         chats += [trainer.task.prompt(trainer.row(slot.row)) for slot in dealt[ME] if not slot.sample]
@@ -42,12 +53,14 @@ def run(contest: Contest, short_prompts: bool) -> tuple[Showing, float, list[Cha
             started = contest.clock()
             assert check(trainer, ME, dealt[ME], body) == verdict
             seed_check = contest.clock() - started
-        with watch.timing("update"):
+        saving = before_each_step(
+            trainer.learner, partial(contest.save_gradient, trainer.manifest.arithmetic)
+        )
+        with watch.timing("update"), saving if round_number == 1 else nullcontext():
             summary = apply_round(trainer, round_number, passes)
         assert summary.groups_with_signal == contest.manifest.grpo.prompts
         counts.update(sampled=sum(len(each.tokens) for each in completions))
         if round_number == 1:
-            saving.remove()
             watch.seconds.clear()
             counts.clear()
     steps = watch.means(contest.rounds)

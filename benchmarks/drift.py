@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from dgrpo.node.cli import options
-from dgrpo.node.policy.learner import RESTART_FLOOR
+from dgrpo.node.policy.native_learner import RESTART_FLOOR
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.round.batching import Pass
 from dgrpo.node.round.checking import check

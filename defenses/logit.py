@@ -3,12 +3,9 @@
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from dgrpo.node.errors import InputError
-from dgrpo.node.policy.choice import NEAR_TIE, candidate_edge
-from dgrpo.node.policy.packing import Episode
-from dgrpo.node.policy.prefills import scoring_readouts
+from dgrpo.node.policy.rereading import Claim, reread
 from dgrpo.node.round.drills import Case, DefenseContext
 
 
@@ -27,8 +24,7 @@ class Logit:
             )
         self._model = context.model
         self._sampling = context.sampling
-        # Rounding can move an honest token just across the edge.
-        self._tolerance = NEAR_TIE + context.slack
+        self._slack = context.slack
 
     def accepts(self, cases: Sequence[Case]) -> list[bool]:
         return [token is None for token in self._failing_tokens(cases)]
@@ -38,19 +34,14 @@ class Logit:
 
     @torch.inference_mode()
     def _failing_tokens(self, cases: Sequence[Case]) -> list[int | None]:
-        episodes = list(dict.fromkeys(Episode(case.prompt, case.tokens) for case in cases))
-        failing = {}
-        for order, readout in scoring_readouts(self._model, episodes):
-            targets_T = self._model.tensor([token for index in order for token in episodes[index].completion])
-            inside_T = torch.cat(
-                [self._inside(logits_TV, targets_T[chunk]) for chunk, logits_TV in readout.chunks()]
-            )
-            lengths = [len(episodes[index].completion) for index in order]
-            for index, inside in zip(order, inside_T.split(lengths), strict=True):
-                failing[episodes[index]] = None if inside.all() else inside.tolist().index(False)
-        return [failing[Episode(case.prompt, case.tokens)] for case in cases]
-
-    def _inside(self, logits_TV: Tensor, targets_T: Tensor) -> Tensor:
-        scaled_TV = logits_TV.float() / self._sampling.temperature
-        edge_T = candidate_edge(scaled_TV, self._sampling, self._tolerance)[:, 0]
-        return scaled_TV.gather(1, targets_T[:, None])[:, 0] >= edge_T - self._tolerance
+        claims = [Claim(case.prompt, case.tokens, 0) for case in cases]
+        distinct = list(dict.fromkeys(claims))
+        failing: dict[Claim, int] = {}
+        for reading in reread(self._model, distinct, self._sampling):
+            outside_R = ~reading.draws.are_candidates(reading.tokens_R, self._slack)
+            # A completion's tokens come in order.
+            for claim, step in zip(
+                reading.claims_R[outside_R], reading.steps_R[outside_R].tolist(), strict=True
+            ):
+                failing.setdefault(distinct[claim], step)
+        return [failing.get(claim) for claim in claims]

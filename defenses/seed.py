@@ -28,12 +28,14 @@ class Seed:
         self._slack = context.slack
 
     def flaw(self, cases: Sequence[Case], *, beyond_doubt: bool = False) -> Flaw | None:
-        slack = DOUBTFUL_SLACKS * self._slack + DOUBTFUL_DRIFT if beyond_doubt else self._slack
+        exact = bool(self._model.exact)
+        # Exact arithmetic leaves no doubt.
+        slack = DOUBTFUL_SLACKS * self._slack + DOUBTFUL_DRIFT if beyond_doubt and not exact else self._slack
         claims = [Claim(case.prompt, case.tokens, case.seed, case.logprobs) for case in cases]
         for found in deviations(self._model, claims, self._sampling, slack):
             claim = claims[found.claim]
-            if found.exceeds(slack) and not is_close_routing(
-                self._model, claim, found, self._sampling, slack
+            if found.exceeds(slack) and (
+                exact or not is_close_routing(self._model, claim, found, self._sampling, slack)
             ):
                 misstated = isinstance(found, Misstatement)
                 what = "its log-probability is off by" if misstated else "its margin is"

@@ -12,7 +12,7 @@ from trainers import ARCHITECTURES, random_model, small_trainer
 from dgrpo.node.errors import Halt
 from dgrpo.node.policy import decoders, prefills, readout, shortcuts
 from dgrpo.node.policy.groups import Group
-from dgrpo.node.policy.learner import Learner
+from dgrpo.node.policy.native_learner import NativeLearner
 from dgrpo.node.policy.rereading import Claim, deviations
 from dgrpo.node.policy.sampler import Request, sample
 from dgrpo.node.policy.settings import Memory
@@ -40,7 +40,7 @@ def batch_with_examples():
 
 
 def gradient_after(model, batch, **settings):
-    learner = Learner(model, GrpoSettings(max_grad_norm=0.0, **settings), TEMPERATURE)
+    learner = NativeLearner(model, GrpoSettings(max_grad_norm=0.0, **settings), TEMPERATURE)
     steps = record_steps(learner)
     learner.update(batch)
     return steps[0][1]
@@ -80,7 +80,7 @@ def test_what_all_prompts_begin_with_is_computed_once():
     model.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0]))
     batch = [Group((99,) * 10 + (last,), ((3, 4), (5, 6, 7)), (1.0, 0.0)) for last in (20, 21)]
     sample(model, [Request(group.prompt, 0) for group in batch], SamplingSettings(max_tokens=1))
-    Learner(model, GrpoSettings(), 1.0).update(batch)
+    NativeLearner(model, GrpoSettings(), 1.0).update(batch)
     assert [int((tokens == 99).sum()) for tokens in fed] == [10, 10]
 
 
@@ -106,7 +106,7 @@ def test_no_more_than_a_chunk_of_logits_exists_at_once():
     batch = batch_with_examples()
     claims = [Claim(group.prompt, each, 0) for group in batch for each in group.completions]
     list(deviations(model, claims, SamplingSettings(), 0))
-    Learner(model, GrpoSettings(min_probability=1e-9), 1.0).update(batch)
+    NativeLearner(model, GrpoSettings(min_probability=1e-9), 1.0).update(batch)
     assert max(rows) == 7 < len(rows)
 
 
@@ -123,7 +123,7 @@ def test_half_precision_nearly_gives_the_gradient_and_keeps_float32_weights(prec
 
 def test_a_float16_gradient_that_overflows_is_computed_again_with_less_scale():
     batch = [Group((5, 6), ((7,), (8,)), (1.0, 0.0))]
-    learner = Learner(random_model("llama"), GrpoSettings(precision="float16"), 0.01)
+    learner = NativeLearner(random_model("llama"), GrpoSettings(precision="float16"), 0.01)
     passes = []
     learner.model.network.get_input_embeddings().register_forward_hook(lambda *_: passes.append(1))
     done = learner.update(batch)

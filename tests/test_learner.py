@@ -8,7 +8,7 @@ from trainers import ARCHITECTURES, random_model
 
 from dgrpo.node.grpo.advantages import group_advantages
 from dgrpo.node.policy.groups import Group
-from dgrpo.node.policy.learner import Learner
+from dgrpo.node.policy.native_learner import NativeLearner
 from dgrpo.node.policy.packing import Episode, MicroBatch, completion_logits
 from dgrpo.node.policy.prefills import LONG_PROMPT, scoring_readouts
 from dgrpo.node.swarm.training_settings import GrpoSettings
@@ -75,7 +75,7 @@ def test_loss_and_gradients_equal_a_plain_implementation(architecture, changes):
     model, batch = random_model(architecture), random_batch()
     settings = GrpoSettings(lr=3e-3, max_grad_norm=0.0, **changes)
     reference = copy.deepcopy(model.network)
-    learner = Learner(model, settings, TEMPERATURE)
+    learner = NativeLearner(model, settings, TEMPERATURE)
     # After one round the policy is no longer the reference.
     learner.update(batch)
     steps = record_steps(learner)
@@ -97,7 +97,7 @@ def test_a_groups_prompt_is_computed_once(architecture):
     model, fed = random_model(architecture), []
     model.network.get_input_embeddings().register_forward_hook(lambda _, inputs, __: fed.append(inputs[0]))
     group = Group((99,) * 10, ((3, 4), (5, 6, 7), (8,)), (1.0, 0.0, 0.0))
-    Learner(model, GrpoSettings(), 1.0).update([group])
+    NativeLearner(model, GrpoSettings(), 1.0).update([group])
     assert sum(int((tokens == 99).sum()) for tokens in fed) == 10
 
 
@@ -117,7 +117,7 @@ def test_the_stop_token_is_trained_on_when_it_is_also_the_padding():
 
 
 def test_a_gradient_that_is_not_finite_is_left_out_and_counted():
-    learner = Learner(random_model("llama"), GrpoSettings(), 1.0)
+    learner = NativeLearner(random_model("llama"), GrpoSettings(), 1.0)
     before = learner.weights_digest(), learner.optimiser_digest()
     hook = next(learner.model.network.parameters()).register_hook(lambda gradient: gradient * torch.nan)
     done = learner.update(random_batch())
@@ -130,7 +130,7 @@ def test_a_gradient_that_is_not_finite_is_left_out_and_counted():
 
 
 def test_a_restored_learner_goes_on_bit_for_bit():
-    first, second = (Learner(random_model("llama"), GrpoSettings(), 1.0) for _ in range(2))
+    first, second = (NativeLearner(random_model("llama"), GrpoSettings(), 1.0) for _ in range(2))
     first.update(random_batch())
     second.restore(first.state())
     for learner in (first, second):
@@ -140,7 +140,7 @@ def test_a_restored_learner_goes_on_bit_for_bit():
 
 
 def test_prompts_read_on_borrowed_weights_are_forgotten():
-    learner = Learner(random_model("llama"), GrpoSettings(), 1.0)
+    learner = NativeLearner(random_model("llama"), GrpoSettings(), 1.0)
     episodes = [Episode((5,) * LONG_PROMPT, (6, 7))]
 
     @torch.no_grad()

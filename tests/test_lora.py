@@ -8,7 +8,7 @@ from test_learner import plain_loss, random_batch
 from trainers import lab_run, small_manifest, small_trainer, tiny_model
 
 from dgrpo.node.policy import shortcuts
-from dgrpo.node.policy.learner import Learner
+from dgrpo.node.policy.native_learner import NativeLearner
 from dgrpo.node.policy.loading import load_model
 from dgrpo.node.policy.lora import save_adapters
 from dgrpo.node.round import resuming
@@ -82,7 +82,7 @@ def test_frozen_weights_are_held_in_bfloat16_only_where_that_loses_nothing(tmp_p
     sizes = [sum(each.nbytes for each in model.network.parameters()) for model in (halved, whole)]
     assert sizes[0] < 0.7 * sizes[1]
     assert torch.equal(halved.next_logits(PROMPT), whole.next_logits(PROMPT))
-    learners = [Learner(model, manifest.grpo, 1.0) for model in (halved, whole)]
+    learners = [NativeLearner(model, manifest.grpo, 1.0) for model in (halved, whole)]
     assert [each.update(random_batch()).steps for each in learners] == [1, 1]
     assert learners[0].weights_digest() == learners[1].weights_digest()
     assert {each.dtype for each in small_trainer(manifest.flat()).model.network.parameters()} == {

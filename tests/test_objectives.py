@@ -13,8 +13,8 @@ from trainers import random_model
 from dgrpo.node.errors import InputError
 from dgrpo.node.grpo.monitors import figures
 from dgrpo.node.policy import readout
-from dgrpo.node.policy.learner import Learner
 from dgrpo.node.policy.lessons import Weighting, objective_of
+from dgrpo.node.policy.native_learner import NativeLearner
 from dgrpo.node.swarm.manifest import Manifest, require_valid
 from dgrpo.node.swarm.training_settings import GrpoSettings, ProbeSettings
 
@@ -99,7 +99,7 @@ def test_loss_gradient_and_j_equal_the_published_formulas(name, cap, delta):
     batch = with_claims(model.network, random_batch())
     settings = GrpoSettings(objective=name, updates=3, lr=5e-4, max_grad_norm=0.0, micro_batch_tokens=40)
     weighting = Weighting(cap, ProbeSettings(delta=delta, threshold=0.005))
-    learner = Learner(model, settings, TEMPERATURE, MAX_TOKENS, weighting)
+    learner = NativeLearner(model, settings, TEMPERATURE, MAX_TOKENS, weighting)
     steps = record_steps(learner)
     done = learner.update(batch)
 
@@ -132,7 +132,7 @@ def test_rho_entropy_and_the_logits_gradient_of_one_completion(chunk, monkeypatc
     (0.5 / (statistics.stdev(group.rewards) + 1e-4) * chosen.mean() / sequences).backward()
     rho = (chosen.detach() - claims).exp()
 
-    done = Learner(model, GrpoSettings(), TEMPERATURE).update(batch)
+    done = NativeLearner(model, GrpoSettings(), TEMPERATURE).update(batch)
     found = figures(done.tokens.of([group.numbers[2]]))
     assert sum(each["tokens"] for each in found.pop("rho_buckets")) == 2
     assert found == pytest.approx(
@@ -155,7 +155,7 @@ def test_rho_entropy_and_the_logits_gradient_of_one_completion(chunk, monkeypatc
 
 def test_noise_is_unbiased_and_the_same_for_every_member():
     def weights(seed):
-        learner = Learner(
+        learner = NativeLearner(
             random_model("llama"), GrpoSettings(), 1.0, weighting=Weighting(0, ProbeSettings(noise=0.5))
         )
         return learner.update(random_batch() * 20, seed).tokens.phi_T

@@ -14,7 +14,7 @@ from dgrpo.node.cli.local_swarm import Cast
 from dgrpo.node.cli.watch import read_status
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.lab.model_card import Record
-from dgrpo.node.policy.learner import Learner
+from dgrpo.node.policy.native_learner import NativeLearner
 from dgrpo.node.round.assembly import build_trainer, require_same_files
 from dgrpo.node.round.checking import check
 from dgrpo.node.round.measures import Evaluation, RoundSummary
@@ -71,7 +71,7 @@ def test_a_version_1_home_opens_whole(home):
 
 def test_a_version_1_checkpoint_opens():
     checkpoint = load_checkpoint(STORED / "checkpoint.safetensors")
-    learner = Learner(random_model("gpt2", vocabulary=16), GrpoSettings(), 1.0)
+    learner = NativeLearner(random_model("gpt2", vocabulary=16), GrpoSettings(), 1.0)
     learner.restore(checkpoint.tensors)
     assert (checkpoint.round, learner.weights_digest() + learner.optimiser_digest()) == (
         1,

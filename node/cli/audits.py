@@ -39,11 +39,11 @@ def calibrate(
     tokens: Annotated[int, Option(min=1, max=10**7, metavar="N", help="Sample at least this many.")] = 20_000,
     as_json: options.AsJson = False,
 ) -> None:
-    """Recommend the slack for a sampler.
+    """Recommend the slack for a sampler in native arithmetic. Exact arithmetic needs none.
 
     It measures honest margins against a float32 checker on the CPU.
     """
-    settings: dict[str, Any] = options.flag_settings(assignments) | {"defenses": []}
+    settings: dict[str, Any] = options.flag_settings(assignments) | {"defenses": [], "arithmetic": "native"}
     settings |= {"model.name": model} if model else {}
     settings |= {"task.data": data_source(data, "--data")} if data else {}
     manifest, local = published(

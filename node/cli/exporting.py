@@ -18,7 +18,7 @@ from dgrpo.node.store.home import Home
 from dgrpo.node.store.local import Local, existing_file, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 from dgrpo.node.swarm.genesis import DATA_DIGEST
-from dgrpo.node.swarm.manifest import Manifest, require_valid
+from dgrpo.node.swarm.manifest import require_valid, stored_manifest
 
 if TYPE_CHECKING:
     from dgrpo.node.lab.history import History
@@ -131,7 +131,7 @@ def evaluate(
             else:
                 score = score_round(history, _chosen_round(history, choice), exam)
     elif model and not (swarm_file or preset) and (record := export_record(model)):
-        exam = Exam(Manifest().changed(record.settings), local, settings | other_rows)
+        exam = Exam(stored_manifest(record.settings), local, settings | other_rows)
         score = score_model(model, exam, record.data_digest)
     else:
         assert model

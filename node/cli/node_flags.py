@@ -53,7 +53,8 @@ class NodeFlags:
     ] = None
     device: options.Device = "auto"
     precision: Annotated[
-        Precision | None, Option(help="Of the sampler. Below float32, the swarm needs some slack.")
+        Precision | None,
+        Option(help="Of vLLM's drafts, or of a native swarm's sampler, which then needs some slack."),
     ] = None
     engine: options.EngineName = None
     memory: options.MemoryAssignments = None

@@ -15,8 +15,8 @@ from dgrpo.node.swarm.offers import vouches_for_false_snapshot
 log = logging.getLogger(__name__)
 
 _FALSE_SNAPSHOT = (
-    "it vouches for a snapshot that is not this node's; either its reporters lie, or their hardware, "
-    "software or --threads are unlike this node's, and the swarm needs some slack"
+    "it vouches for a snapshot that is not this node's; either its reporters lie, or the swarm is native "
+    "and their hardware, software or --threads are unlike this node's"
 )
 
 

@@ -37,7 +37,12 @@ class Plan:
     def require_fit(self, manifest: Manifest) -> None:
         actual = manifest.flat()
         for key, value in self.expected.items():
-            if actual[key] != value and not (manifest.heterogeneous and key in OWN_WHEN_HETEROGENEOUS):
+            settled = (key, value) == ("arithmetic", "auto")
+            if (
+                actual[key] != value
+                and not settled
+                and not (manifest.heterogeneous and key in OWN_WHEN_HETEROGENEOUS)
+            ):
                 raise InputError(
                     f"this swarm has {key} = {json.dumps(actual[key]):.200}, not {json.dumps(value)}; "
                     "a swarm's rules are fixed when it is founded"

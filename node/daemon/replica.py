@@ -182,10 +182,11 @@ class Replica:
             peer for peer, report in reported.items() if report.weights_digest != self.weights_digest
         }
         if news := differing - self._diverged:
+            why = "in native arithmetic, equal weights need like hardware, software and --threads"
+            if self.trainer.model.exact:
+                why = "in exact arithmetic that is a lie or a faulty machine, and `replay` checks this one"
             log.warning(
-                "the weights of %s differ from this node's; equal weights need like hardware, "
-                "software and --threads, and other hardware needs a swarm with some slack",
-                ", ".join(map(short, sorted(news))),
+                "the weights of %s differ from this node's; %s", ", ".join(map(short, sorted(news))), why
             )
         self._diverged = differing | (self._diverged - reported.keys())
 

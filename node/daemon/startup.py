@@ -6,6 +6,7 @@ import json
 import logging
 from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 
 from dgrpo.node.daemon.plan import DEFAULT_LISTEN, Plan
 from dgrpo.node.daemon.transfer import Transfer
@@ -17,10 +18,12 @@ from dgrpo.node.net.rpc import Denied, open_client
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.round.assembly import attack_to_run, build_trainer, require_same_files
 from dgrpo.node.round.drills import Attack
+from dgrpo.node.round.likeness import founding_trial, require_likeness, with_founders_threads
 from dgrpo.node.round.resuming import starts_from_origin
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.home import Home, Remembered
 from dgrpo.node.store.ledger import Ledger, open_ledger
+from dgrpo.node.store.local import Local
 from dgrpo.node.store.shelf import ORIGIN
 from dgrpo.node.store.weights_file import largest_file
 from dgrpo.node.swarm.blobs import PIECE_BYTES
@@ -66,27 +69,31 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
             open_network(key, home.key_file, swarm, listen, known, plan.reach)
         )
 
-    async def load(manifest: Manifest) -> Trainer:
+    async def load(manifest: Manifest, local: Local) -> Trainer:
         plan.require_fit(manifest)
-        return await worker.run(
-            build_trainer, manifest, replace(plan.local, engine=plan.local.engine or Engine.AUTO)
-        )
+        return await worker.run(build_trainer, manifest, replace(local, engine=local.engine or Engine.AUTO))
 
     if stored:
-        genesis, trainer, network = stored, await load(stored.manifest), await connect(stored.swarm)
+        genesis, local = stored, with_founders_threads(plan.local, stored)
+        trainer, network = await load(stored.manifest, local), await connect(stored.swarm)
     elif plan.invite:
         network = await connect(plan.invite.swarm)
         genesis = await _fetch_genesis(network, plan.invite, credential)
         _show_rules(genesis.manifest)
-        trainer = await load(genesis.manifest)
+        local = with_founders_threads(plan.local, genesis)
+        trainer = await load(genesis.manifest, local)
     else:
         assert plan.founding, "a fresh home either joins or founds"
-        trainer = await load(plan.founding)
-        genesis = make_genesis(plan.founding, key.peer_id, trainer.digests)
+        trainer = await load(plan.founding, plan.local)
+        trial = await worker.run(founding_trial, trainer)
+        genesis = make_genesis(trainer.manifest, key.peer_id, trainer.digests, trial=trial)
+        local = with_founders_threads(plan.local, genesis)
         network = await connect(genesis.swarm)
     require_same_files(trainer, genesis.digests)
     if remembered.digests and remembered.digests != trainer.digests:
         raise InputError(f"{home.folder} trains another model than this one; give this one its own --home")
+    if stored or plan.invite:
+        await worker.run(partial(require_likeness, trainer, genesis, joining=not stored))
     attack = attack_to_run(trainer, plan.attack)
     home.shelf_folder.mkdir(mode=0o700, exist_ok=True)
     if genesis.origin and starts_from_origin(trainer, genesis) and not (home.shelf_folder / ORIGIN).exists():
@@ -96,7 +103,7 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
         data=plan.local.data,
         eval_data=plan.local.eval_data,
         model=plan.local.model,
-        threads=plan.local.threads,
+        threads=local.threads,
         defenses=plan.local.defenses,
         judge=plan.local.judge,
         digests=dict(trainer.digests),
@@ -117,7 +124,7 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
 def _show_rules(manifest: Manifest) -> None:
     """Joining is consent to them, and the founder wrote them."""
     rules = manifest.flat()
-    shown = ("model.name", "task.name", "task.data", "defenses", "slack", "admission", "drills")
+    shown = ("model.name", "task.name", "task.data", "defenses", "arithmetic", "slack", "admission", "drills")
     log.info("this swarm has %s", ", ".join(f"{key} = {json.dumps(rules[key]):.100}" for key in shown))
 
 

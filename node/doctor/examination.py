@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import torch
 
 from dgrpo.node import plugins
+from dgrpo.node.doctor.arithmetic import check_arithmetic
 from dgrpo.node.doctor.dashboard import check_dashboard
 from dgrpo.node.doctor.disk import check_disk
 from dgrpo.node.doctor.findings import Checkup, Finding, amount, failure, failure_from, ok, skipped
@@ -29,6 +30,7 @@ from dgrpo.node.policy.source import EMBEDDED
 from dgrpo.node.round import resuming
 from dgrpo.node.round.assembly import attack_to_run, build_trainer, require_same_files
 from dgrpo.node.round.drills import NO_DRILLS, require_suitable
+from dgrpo.node.round.likeness import with_founders_threads
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.checkpoint import checkpoint_round
 from dgrpo.node.store.local import Local, published, require_local_copies
@@ -62,6 +64,7 @@ REMEDIES = {
     "memory": "choose another --device",
     "disk": "choose another --home",
     "loading": "check --model and --data, and the settings that the message names",
+    "arithmetic": "choose another --device",
     "rewards": "check task.name, task.reward and --model",
 }
 
@@ -233,10 +236,15 @@ class _Examination:
         manifest, local = self._published(manifest)
         # One thread leaves the others to a running node.
         threads = 1 if self._subject.running else local.threads
-        trainer = build_trainer(manifest, replace(local, threads=threads, engine=local.engine or Engine.AUTO))
+        local = replace(local, threads=threads, engine=local.engine or Engine.AUTO)
+        trainer = build_trainer(
+            manifest, with_founders_threads(local, self._genesis) if self._genesis else local
+        )
         weights, past = "the base model", self._subject.past
         if self._genesis:
             require_same_files(trainer, self._genesis.digests)
+        # Before any checkpoint, since the trial is of the base model.
+        self._check("arithmetic", lambda: check_arithmetic(trainer, self._genesis, self._subject))
         if "attack" not in self.failed:
             attack_to_run(trainer, self._subject.attack)
         if past and past.remembered.digests not in ({}, trainer.digests):

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 import torch
 
 from dgrpo.node.doctor.model_files import Shape
+from dgrpo.node.policy.exact.model import COLUMNS_SHARE
+from dgrpo.node.policy.exact.units import MOST_UNITS
 from dgrpo.node.policy.readout import CHUNK_LOGITS
 from dgrpo.node.policy.recomputing import KEPT_BYTES
 from dgrpo.node.policy.settings import Engine
@@ -36,6 +38,10 @@ class Workload:
     def text_tokens(self) -> int:
         return self.prompt_tokens + self.manifest.sampling.max_tokens
 
+    @property
+    def is_exact(self) -> bool:
+        return self.manifest.allows_exact and self.shape.exact_activations is not None
+
 
 def on_device(work: Workload) -> dict[str, int]:
     """By part. They are added up, since an allocator keeps much of what one step frees."""
@@ -43,6 +49,7 @@ def on_device(work: Workload) -> dict[str, int]:
     parts = {
         "program": CUDA_CONTEXT if work.device.type == "cuda" else PROGRAM,
         "weights": _weights(work),
+        "rounded weights": _rounded(work),
         "gradient and Adam": 12 * shape.trained,
         "KL reference": 4 * shape.trained if work.manifest.grpo.kl else 0,
         "activations": _activations(work),
@@ -63,16 +70,27 @@ def _weights(work: Workload) -> int:
     shape, manifest = work.shape, work.manifest
     if not manifest.lora.rank:
         return 4 * shape.parameters
-    halved = manifest.grpo.precision == "bfloat16" and shape.stored_type == torch.bfloat16
+    halved = (work.is_exact or manifest.grpo.precision == "bfloat16") and shape.stored_type == torch.bfloat16
     return 4 * (shape.parameters + shape.trained) - (2 * shape.linear if halved else 0)
+
+
+def _rounded(work: Workload) -> int:
+    """In 16 bits: the weights, the KL reference's, and their transposes, or else only the head's."""
+    if not work.is_exact:
+        return 0
+    head = 2 * work.shape.width * work.shape.vocabulary
+    once = 2 * work.shape.parameters
+    keeps_columns = once <= COLUMNS_SHARE * work.local.memory.activations * 1e9
+    return once * (2 if work.manifest.grpo.kl else 1) + (once if keeps_columns else head)
 
 
 def _activations(work: Workload) -> int:
     shape, grpo = work.shape, work.manifest.grpo
     # A group's completions share their prompt, and one text is never split.
-    batch = grpo.prompts * work.prompt_tokens + work.manifest.slots * work.manifest.sampling.max_tokens
+    groups = -(-grpo.prompts // MOST_UNITS) if work.is_exact else grpo.prompts
+    batch = groups * (work.prompt_tokens + grpo.group * work.manifest.sampling.max_tokens)
     tokens = max(min(batch, grpo.micro_batch_tokens), work.text_tokens)
-    layer = tokens * shape.width * KEPT_BYTES
+    layer = tokens * ((work.is_exact and shape.exact_activations) or shape.width * KEPT_BYTES)
     kept = min(shape.layers, int(work.local.memory.activations * 1e9 / layer))
     # Each other layer keeps its input, and one of them at a time is computed again.
     recomputed = (shape.layers - kept) * tokens * shape.width * 4 + (layer if kept < shape.layers else 0)
@@ -81,19 +99,26 @@ def _activations(work: Workload) -> int:
 
 def _sampler(work: Workload) -> int:
     shape, manifest, local = work.shape, work.manifest, work.local
+    requests = max(manifest.slots, manifest.task.eval_size * manifest.task.eval_samples)
+    rows = max(1, min(requests, local.memory.sampler_tokens // work.text_tokens))
+    # In a wide or exact model, the rows of one prompt share its cache.
+    wide = shape.width >= LAYOUT_WIDTH
+    prompts = (
+        -(-rows // min(manifest.grpo.group, manifest.task.eval_samples)) if wide or work.is_exact else rows
+    )
+    cached = (prompts * work.prompt_tokens + rows * manifest.sampling.max_tokens) * shape.cached
+    logits = LOGIT_COPIES * 4 * rows * shape.vocabulary
+    # Keys with a bias take three blocks of 16 bits, so this errs on the safe side for the others.
+    exact = 4 * cached + logits if work.is_exact else 0
     if work.engine == Engine.VLLM:
         on_gpu = work.device.type == "cuda"
         full = local.precision == Precision.FLOAT32 or not (local.precision or on_gpu)
-        return (4 if full else 2) * shape.parameters + int(local.memory.vllm_cache * 1e9)
+        return (4 if full else 2) * shape.parameters + int(local.memory.vllm_cache * 1e9) + exact
+    if exact:
+        return exact
     size = 4 if local.precision in (None, Precision.FLOAT32) else 2
-    wide = shape.width >= LAYOUT_WIDTH
     copy = 2 * shape.parameters if size == 2 else 0
     if size == 4 and wide and work.device.type == "cpu":
         # The weights as rearranged for decoding, the head's included.
         copy = 4 * (shape.linear + shape.width * shape.vocabulary)
-    requests = max(manifest.slots, manifest.task.eval_size * manifest.task.eval_samples)
-    rows = max(1, min(requests, local.memory.sampler_tokens // work.text_tokens))
-    # In a wide model, the rows of one prompt share its cache.
-    prompts = -(-rows // min(manifest.grpo.group, manifest.task.eval_samples)) if wide else rows
-    cached = prompts * work.prompt_tokens + rows * manifest.sampling.max_tokens
-    return copy + size * cached * shape.cached + LOGIT_COPIES * 4 * rows * shape.vocabulary
+    return copy + size * cached + logits

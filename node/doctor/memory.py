@@ -76,6 +76,7 @@ def _savings(work: Workload, files: ModelFiles, founding: bool) -> Iterator[tupl
         manifest = work.manifest.changed({"lora.rank": LEAN_RANK})
         work = replace(work, manifest=manifest, shape=shape_of(files.config, manifest.lora))
         yield f"--set lora.rank={LEAN_RANK}", work
-    if founding:
+    # It would make the swarm native, which is no advice to give for memory.
+    if founding and not work.is_exact:
         manifest = work.manifest.changed({"grpo.precision": "bfloat16"})
         yield "--set grpo.precision=bfloat16", replace(work, manifest=manifest)

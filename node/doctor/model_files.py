@@ -10,6 +10,8 @@ import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
 from dgrpo.node.errors import InputError, first_line
+from dgrpo.node.policy.exact.families import Uncovered, family_of
+from dgrpo.node.policy.exact.transformer import activation_bytes
 from dgrpo.node.policy.lora import add_adapters
 from dgrpo.node.policy.source import EMBEDDED, local_folder
 from dgrpo.node.swarm.training_settings import LoraSettings
@@ -41,6 +43,8 @@ class Shape:
     vocabulary: int
     # The keys and values that one token leaves in all the layers.
     cached: int
+    # What a layer keeps of one token in exact arithmetic, in bytes. None if that does not cover the model.
+    exact_activations: int | None = None
 
 
 def find_model(name: str, *, own: bool) -> ModelFiles:
@@ -85,7 +89,16 @@ def shape_of(config: PreTrainedConfig, lora: LoraSettings | None = None) -> Shap
         width=text.hidden_size,
         vocabulary=text.vocab_size,
         cached=2 * text.num_hidden_layers * key_heads * head_width,
+        exact_activations=_exact_activations(config),
     )
+
+
+def _exact_activations(config: PreTrainedConfig) -> int | None:
+    try:
+        family_of(config)
+    except Uncovered:
+        return None
+    return activation_bytes(config.get_text_config())
 
 
 def _on_the_hub(name: str) -> ModelFiles:

@@ -6,10 +6,13 @@ weight or probe.
 """
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+
+Array = TypeVar("Array", Tensor, NDArray[Any])
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,7 @@ class Objective:
         # The completion's value with the token's own gradient, so that tokens can still be weighted.
         return (means_S.repeat_interleave(lengths_S) + (logprobs_T - logprobs_T.detach())).exp()
 
-    def clips(self, ratios_T: Tensor, advantages_T: Tensor) -> Tensor:
+    def clips(self, ratios_T: Array, advantages_T: Array) -> Array:
         return ((advantages_T > 0) & (ratios_T > self.highest)) | (
             (advantages_T < 0) & (ratios_T < self.lowest)
         )

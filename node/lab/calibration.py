@@ -118,9 +118,10 @@ def _largest_error(
 
 def _decoded_again(sampler: Model, claims: Sequence[Claim]) -> Iterator[tuple[int, int, torch.Tensor]]:
     """Each claim's logits at each step, computed token by token as the sampler does."""
+    steps = max(len(each.completion) for each in claims)
     for first in range(0, len(claims), DECODED_TOGETHER):
         going = list(range(first, min(first + DECODED_TOGETHER, len(claims))))
-        decoder = decoder_for(sampler, [claims[at].prompt for at in going])
+        decoder = decoder_for(sampler, [claims[at].prompt for at in going], len(going), steps)
         for step in count():
             yield from ((at, step, logits_V) for at, logits_V in zip(going, decoder.logits_RV, strict=True))
             parents = [place for place, at in enumerate(going) if step + 1 < len(claims[at].completion)]

@@ -38,7 +38,9 @@ def write_export(folder: Path, history: History, round_number: int, local: Local
             save_adapters(network, draft, str(EMBEDDED.get(base, base)))
         else:
             if trainer.manifest.lora.rank:
-                merge_adapters(network)
+                merge_adapters(
+                    network, trainer.model.exact.transformer.merge if trainer.model.exact else None
+                )
             network.generation_config = _generation_config(trainer)
             network.save_pretrained(draft)
         _generation_config(trainer).save_pretrained(draft)

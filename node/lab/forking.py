@@ -8,12 +8,13 @@ from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.history import open_history
 from dgrpo.node.round.assembly import build_trainer
+from dgrpo.node.round.likeness import founding_trial
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.store.local import Local, published
 from dgrpo.node.store.shelf import ORIGIN, blob_of
 from dgrpo.node.store.weights_file import write_weights
-from dgrpo.node.swarm.genesis import Origin, make_genesis
+from dgrpo.node.swarm.genesis import Origin, Trial, make_genesis
 from dgrpo.node.swarm.identity import Key
 from dgrpo.node.swarm.manifest import Manifest
 
@@ -35,7 +36,7 @@ def found_fork(
         # Nothing is sampled here.
         manifest, new_local = _changed(genesis.manifest, round_number, settings, replace(local, engine=None))
         # First, so that a bad setting or file is named before the slow part.
-        digests = build_trainer(manifest, new_local).digests
+        manifest, digests, trial = _founding(manifest, new_local)
         trainer = history.trainer_at(round_number, local)
     new.shelf_folder.mkdir(mode=0o700, exist_ok=True)
     write_weights(new.shelf_folder / ORIGIN, trainer.learner.weights())
@@ -51,8 +52,13 @@ def found_fork(
         reach=old.reach.model_copy(update={"announce": ()}),
     )
     with open_ledger(new.ledger_file) as ledger:
-        ledger.found(make_genesis(manifest, new.ensure_key(Key.generate()).peer_id, digests, origin))
+        ledger.found(make_genesis(manifest, new.ensure_key(Key.generate()).peer_id, digests, origin, trial))
     return origin
+
+
+def _founding(manifest: Manifest, local: Local) -> tuple[Manifest, Mapping[str, str], Trial | None]:
+    trainer = build_trainer(manifest, local)
+    return trainer.manifest, trainer.digests, founding_trial(trainer)
 
 
 def _changed(
@@ -73,5 +79,5 @@ def with_settings(manifest: Manifest, local: Local, settings: Mapping[str, Any])
     """Changes a published manifest. Only the user's own `settings` are taken as paths."""
     files = {key: settings[key] for key in FILES if key in settings}
     labelled, found = published(Manifest().changed(files), Local())
-    manifest = manifest.changed({**settings, **{key: labelled.flat()[key] for key in files}})
+    manifest = manifest.reopened().changed({**settings, **{key: labelled.flat()[key] for key in files}})
     return manifest, replace(local, **{FILES[key]: getattr(found, FILES[key]) for key in files})

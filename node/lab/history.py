@@ -76,8 +76,8 @@ class History:
         trainer = stored or self._trained_to(round_number, local)
         if not self.recorded(trainer, round_number):
             log.warning(
-                "these weights are not bit for bit the node's after round %d; training its rounds again "
-                "gives the same ones only on its hardware, software and --device",
+                "these weights are not bit for bit the node's after round %d; in native arithmetic, training "
+                "its rounds again gives the same ones only on its hardware, software and --device",
                 round_number,
             )
         return trainer
@@ -113,8 +113,7 @@ class History:
                     raise
                 log.warning("%s; using the ledger instead", error)
                 return None
-            for name, each in kept.items():
-                own[name].copy_(each)
+            trainer.learner.restore({f"weights/{name}": each for name, each in kept.items()})
             return trainer
         return trainer if self._resume(trainer, round_number) == round_number else None
 

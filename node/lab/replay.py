@@ -45,7 +45,8 @@ _RECORDED: Any = {
     },
 }
 _UNLIKE = (
-    "either the record is false, or this machine's hardware, software or --threads are unlike the swarm's"
+    "either the record is false, or the swarm is native and this machine's hardware, software or --threads "
+    "are unlike its own"
 )
 _CHECKPOINT, _BEST = "its checkpoint", "its file of best weights"
 

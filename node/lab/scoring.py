@@ -117,9 +117,12 @@ def score_model(name: str, exam: Exam, data_digest: str | None = None) -> Score:
         # A stranger's adapter does not get to name a path.
         base = str(named_folder(base))
     exam = replace(exam, local=replace(exam.local, model=base or name))
-    trainer = exam.trainer({"lora.rank": 0})
+    # Others' adapters may be of kinds that only peft can compute.
+    foreign = {"arithmetic": "native"} if base and not (folder / RECORD_FILE).exists() else {}
+    trainer = exam.trainer({"lora.rank": 0, **foreign})
     if base:
         load_adapters(trainer.model.network, folder)
+        trainer.model.forget_weights()
     return exam.score(trainer, data_digest).model_copy(update={"model": name})
 
 

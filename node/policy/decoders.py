@@ -1,4 +1,4 @@
-"""Three ways to compute the next token's logits for growing texts, from the fastest to the most general."""
+"""Ways to compute the next token's logits for growing texts, from the fastest to the most general."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from dgrpo.node.policy.exact.model import ExactDecoder
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.trees import Tree, layout_inputs
 
@@ -22,7 +23,10 @@ class Decoder(Protocol):
         """The new branches are these old ones, each with a token added."""
 
 
-def decoder_for(model: Model, prompts: Sequence[Tokens]) -> Decoder:
+def decoder_for(model: Model, prompts: Sequence[Tokens], rows: int, steps: int) -> Decoder:
+    """For at most that many branches and steps."""
+    if model.exact:
+        return ExactDecoder(model.exact, prompts, rows, steps)
     if model.takes_layouts:
         return SharingDecoder(model, prompts)
     return CachedDecoder(model, prompts) if model.decodes_together else PlainDecoder(model, prompts)

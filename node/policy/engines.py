@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 # Rounding corrects fewer tokens than this, even in bfloat16.
 SUSPECT_CORRECTIONS = 0.03
+# Gigabytes for logits, the exact model's cache and vLLM's graphs.
+WORKSPACE = 2.5
 
 
 class Sampler(Protocol):
@@ -72,6 +74,15 @@ class DraftingSampler:
                 corrections,
             )
         return made
+
+
+def has_room_for_drafts(model: Model) -> bool:
+    """Whether a CUDA device can hold vLLM as well as what an exact model will add to its weights."""
+    sizes = [(each.numel(), each.requires_grad) for each in model.network.parameters()]
+    # vLLM's weights and the rounded ones take 2 bytes each, and the sums and Adam's moments 4 each.
+    weights = sum(size * (16 if trained else 4) for size, trained in sizes)
+    rest = (model.memory.vllm_cache + model.memory.activations + WORKSPACE) * 1e9
+    return bool(torch.cuda.mem_get_info(model.network.device)[0] >= weights + rest)
 
 
 def choose_engine(wanted: Engine | None, device: torch.device, *, embedded: bool) -> Engine:

@@ -1,11 +1,15 @@
 """A prompt's scored completions, and the switch that leaves out those that would sabotage the update."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+import numpy as np
 import torch
+from torch import Tensor
 
+from dgrpo.node.policy.exact import doubles
+from dgrpo.node.policy.exact.head import logprobs_of
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode, completion_readout, pack
 from dgrpo.node.swarm.training_settings import GrpoSettings
@@ -20,8 +24,10 @@ class Group:
     rewards: tuple[float, ...]
     # The sampler's, for each token, where contributions carry them.
     logprobs: tuple[tuple[float, ...], ...] = ()
-    # By which the monitors tell the batch's completions apart. They have no part in the update.
+    # By which the monitors and `probe.noise` tell the batch's completions apart.
     numbers: tuple[int, ...] = ()
+    # Its prompt's place in the round, which fixes its unit. None stands for its place in the batch.
+    place: int | None = None
 
     @property
     def has_signal(self) -> bool:
@@ -31,9 +37,8 @@ class Group:
         def kept(values: tuple[Value, ...]) -> tuple[Value, ...]:
             return tuple(values[at] for at in places) if values else ()
 
-        return Group(
-            self.prompt, kept(self.completions), kept(self.rewards), kept(self.logprobs), kept(self.numbers)
-        )
+        own = kept(self.completions), kept(self.rewards), kept(self.logprobs), kept(self.numbers)
+        return Group(self.prompt, *own, self.place)
 
 
 @torch.no_grad()
@@ -47,16 +52,8 @@ def without_foreign_losers(
         for completion, reward in zip(group.completions, group.rewards, strict=True)
         if reward < max(group.rewards)
     ]
-    episodes, foreign = list(dict.fromkeys(losers)), set()
-    for micro in pack(model, episodes, settings.micro_batch_tokens):
-        readout, targets_T = completion_readout(model, episodes, micro)
-        chances_T = readout.logprobs(targets_T, temperature).exp()
-        each_chances = chances_T.split([len(episodes[index].completion) for index in micro.order])
-        foreign |= {
-            episodes[index]
-            for index, chances in zip(micro.order, each_chances, strict=True)
-            if chances.min() < settings.min_probability
-        }
+    least = _least_chances(model, list(dict.fromkeys(losers)), settings.micro_batch_tokens, temperature)
+    foreign = {episode for episode, chance in least if chance < settings.min_probability}
     return [
         group.only(
             [
@@ -67,3 +64,29 @@ def without_foreign_losers(
         )
         for group in batch
     ]
+
+
+def _least_chances(
+    model: Model, episodes: Sequence[Episode], budget: int, temperature: float
+) -> Iterator[tuple[Episode, Tensor]]:
+    """Yields each episode with the probability of its least likely token."""
+
+    def passes() -> Iterator[tuple[list[int], Tensor]]:
+        if exact := model.exact:
+            for order, states_TD in exact.completion_states(
+                [(each.prompt, each.completion) for each in episodes]
+            ):
+                tokens_T = np.concatenate([episodes[index].completion for index in order])
+                logprobs_T = logprobs_of(
+                    exact.kernels, exact.transformer.head, states_TD, tokens_T, temperature
+                )
+                yield order, torch.from_numpy(doubles.ordinary(doubles.exp(logprobs_T)))
+            return
+        for micro in pack(model, episodes, budget):
+            readout, targets_T = completion_readout(model, episodes, micro)
+            yield micro.order, readout.logprobs(targets_T, temperature).exp()
+
+    for order, chances_T in passes():
+        lengths = [len(episodes[index].completion) for index in order]
+        for index, chances in zip(order, chances_T.split(lengths), strict=True):
+            yield episodes[index], chances.min()

@@ -1,32 +1,26 @@
-"""The GRPO update."""
+"""What a learner is in either arithmetic: the trained weights, their optimiser, and the GRPO update."""
 
 import copy
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
+from transformers import PreTrainedModel
 
 from dgrpo.node.grpo.monitors import Weighed
-from dgrpo.node.grpo.objective import kl_estimate
 from dgrpo.node.policy.digests import tensors_digest
 from dgrpo.node.policy.groups import Group, without_foreign_losers
-from dgrpo.node.policy.lessons import Lesson, Weighting, lessons_of, objective_of
+from dgrpo.node.policy.lessons import Weighting, objective_of
 from dgrpo.node.policy.model import Model
-from dgrpo.node.policy.packing import completion_readout
-from dgrpo.node.policy.readout import Readout
-from dgrpo.node.policy.recomputing import recomputing
 from dgrpo.node.policy.settings import if_memory_runs_out
 from dgrpo.node.swarm.training_settings import GrpoSettings
 
-# A new Adam takes a full step on a gradient that is only rounding error, and members round differently.
-# So a restarted one begins as if it had seen an even gradient of this norm.
-RESTART_FLOOR = 0.1
-# Lifts float16's gradients above its underflow. After an overflow the passes are run again with the next.
-FLOAT16_SCALES = (2.0**14, 2.0**7, 1.0)
-
+# Adam's, by their names in a checkpoint.
+MOMENTS = ("exp_avg", "exp_avg_sq")
 NO_ROOM = "choose a larger --device, or fork with a lower grpo.micro_batch_tokens"
 
 
@@ -41,7 +35,10 @@ class Update:
     tokens: Weighed | None = field(default=None, compare=False)
 
 
-class Learner:
+class Learner(ABC):
+    # The single numbers that the optimiser keeps for each tensor.
+    counters: ClassVar[tuple[str, ...]]
+
     def __init__(
         self,
         model: Model,
@@ -62,70 +59,14 @@ class Learner:
         self._parameters = {
             name: each for name, each in model.network.named_parameters() if each.requires_grad
         }
-        self.optimiser = torch.optim.Adam(self._parameters.values(), lr=settings.lr)
-        frozen = {id(each): each for each in model.network.parameters() if not each.requires_grad}
-        self._reference = (
-            replace(model, network=copy.deepcopy(model.network, frozen)) if settings.kl else None
-        )
 
     def update(self, batch: Sequence[Group], seed: int = 0) -> Update:
         """The seed is for `probe.noise`."""
         advice = self.model.memory.less("activations") if self.model.memory.activations else NO_ROOM
         with if_memory_runs_out("updating", advice):
+            if self._settings.min_probability:
+                batch = without_foreign_losers(self.model, batch, self._settings, self._temperature)
             return self._update(batch, seed)
-
-    def _update(self, batch: Sequence[Group], seed: int) -> Update:
-        if self._settings.min_probability:
-            batch = without_foreign_losers(self.model, batch, self._settings, self._temperature)
-        self._weights_change()
-        if not (lessons := lessons_of(self.model, batch, self._settings)):
-            return Update()
-        lengths = [len(each) for group in batch for each in group.completions]
-        size = (len(lengths), sum(lengths), self._max_tokens)
-        shares = [self._objective.shares(each.lengths_S, each.counts_S, *size) for each in lessons]
-        steps, loss, norm = 0, 0.0, 0.0
-        for update in range(self._settings.updates):
-            for scale in FLOAT16_SCALES if self._settings.precision == "float16" else (1.0,):
-                # Every member must draw the same values, and only this generator promises them.
-                noise = np.random.RandomState(seed % 2**32)
-                loss = sum(
-                    self._backward(*each, update, scale, noise) for each in zip(lessons, shares, strict=True)
-                )
-                if (stepped := self._step(scale)) is not None:
-                    steps, norm = steps + 1, stepped
-                    break
-        weighed = [
-            each.weighed(self._objective, shares_T, self._temperature)
-            for each, shares_T in zip(lessons, shares, strict=True)
-        ]
-        with_signal = sum(group.has_signal for group in batch)
-        return Update(with_signal, steps, self._settings.updates - steps, loss, norm, Weighed.joined(weighed))
-
-    def _backward(
-        self, lesson: Lesson, shares_T: Tensor, update: int, scale: float, noise: np.random.RandomState
-    ) -> float:
-        """Adds to the gradient, and returns the loss."""
-        if self._reference and lesson.reference_T is None:
-            with torch.no_grad(), self._reading(self._reference, lesson) as (readout, targets_T):
-                lesson.reference_T = readout.logprobs(targets_T, self._temperature)
-        with (
-            recomputing(self.model, lesson.micro.tokens(lesson.episodes)),
-            self._reading(self.model, lesson) as (readout, targets_T),
-        ):
-            if update:
-                logprobs_T = readout.logprobs(targets_T, self._temperature)
-            else:
-                scores = readout.scores(targets_T, self._temperature)
-                lesson.begin(scores, self._weighting, noise)
-                logprobs_T = scores.logprobs_T
-        ratios_T = self._objective.ratios(logprobs_T, lesson.old_T, lesson.lengths_S)
-        lesson.note_clipping(update, self._objective.clips(ratios_T, lesson.advantages_T))
-        losses_T = self._objective.losses(ratios_T, lesson.advantages_T, lesson.scales_T)
-        if lesson.reference_T is not None:
-            losses_T = losses_T + self._settings.kl * kl_estimate(logprobs_T, lesson.reference_T)
-        loss = (losses_T * shares_T).sum()
-        (loss * scale).backward()
-        return loss.item()
 
     def weights_digest(self) -> bytes:
         return tensors_digest(self._parameters.items())
@@ -140,17 +81,9 @@ class Learner:
     def state(self) -> dict[str, Tensor]:
         return {f"weights/{name}": each for name, each in self.weights().items()} | self._optimiser_state()
 
-    def restart_from(self, weights: Mapping[str, Tensor], floor: float = RESTART_FLOOR) -> None:
+    @abstractmethod
+    def restart_from(self, weights: Mapping[str, Tensor]) -> None:
         """With a new optimiser, which every member can make without taking anyone's word."""
-        _, decay = self.optimiser.defaults["betas"]
-        second_moment = (1 - decay) * floor**2 / sum(each.numel() for each in weights.values())
-        state: dict[str, Tensor] = {}
-        for name, each in weights.items():
-            state |= {f"weights/{name}": each, f"step/{name}": torch.tensor(0.0)}
-            # Expanded, so that only `restore` makes the copy.
-            for moment, value in (("exp_avg", 0.0), ("exp_avg_sq", second_moment)):
-                state[f"{moment}/{name}"] = torch.tensor(value).expand(each.shape)
-        self.restore(state)
 
     @contextmanager
     def borrowing(self, weights: Mapping[str, Tensor]) -> Iterator[None]:
@@ -171,51 +104,36 @@ class Learner:
         for name, parameter in self._parameters.items():
             wanted[f"weights/{name}"] = parameter.shape
             if f"step/{name}" in state:
-                wanted[f"step/{name}"] = torch.Size()
-                wanted |= {f"{moment}/{name}": parameter.shape for moment in ("exp_avg", "exp_avg_sq")}
+                wanted |= {f"{counter}/{name}": torch.Size() for counter in self.counters}
+                wanted |= {f"{moment}/{name}": parameter.shape for moment in MOMENTS}
         shapes = {key: each.shape for key, each in state.items()}
         return shapes == wanted and all(each.dtype == torch.float32 for each in state.values())
 
     def restore(self, state: dict[str, Tensor]) -> None:
         self._weights_change()
-        places = {name: place for place, name in enumerate(self._parameters)}
-        moments: dict[int, dict[str, Tensor]] = {}
+        of_optimiser = {}
         for key, tensor in state.items():
             part, _, name = key.partition("/")
             if part == "weights":
                 self._parameters[name].data.copy_(tensor)
             else:
-                moments.setdefault(places[name], {})[part] = tensor.clone(
-                    memory_format=torch.contiguous_format
-                )
-        self.optimiser.load_state_dict({**self.optimiser.state_dict(), "state": moments})
+                of_optimiser[key] = tensor
+        self._restore_optimiser(of_optimiser)
 
     def _weights_change(self) -> None:
         self.version += 1
-        self.model.prefills.clear()
+        self.model.forget_weights()
 
-    @contextmanager
-    def _reading(self, model: Model, lesson: Lesson) -> Iterator[tuple[Readout, Tensor]]:
-        dtype = getattr(torch, self._settings.precision)
-        # Without the cache of cast weights, which would be a second copy of the model.
-        with torch.autocast(model.network.device.type, dtype, dtype != torch.float32, cache_enabled=False):
-            yield completion_readout(model, lesson.episodes, lesson.micro)
+    def _copied_network(self) -> PreTrainedModel:
+        """Returns a copy that training leaves alone. It shares the frozen weights."""
+        frozen = {id(each): each for each in self.model.network.parameters() if not each.requires_grad}
+        return copy.deepcopy(self.model.network, frozen)
 
-    def _step(self, scale: float) -> float | None:
-        """The gradient's norm, or None if it was not finite and so was not applied."""
-        for parameter in self._parameters.values() if scale != 1 else ():
-            if parameter.grad is not None:
-                parameter.grad /= scale
-        limit = self._settings.max_grad_norm or torch.inf
-        norm = torch.nn.utils.clip_grad_norm_(self._parameters.values(), limit)
-        if norm.isfinite():
-            self.optimiser.step()
-        self.optimiser.zero_grad()
-        return float(norm) if norm.isfinite() else None
+    @abstractmethod
+    def _update(self, batch: Sequence[Group], seed: int) -> Update: ...
 
-    def _optimiser_state(self) -> dict[str, Tensor]:
-        return {
-            f"{part}/{name}": tensor
-            for name, parameter in self._parameters.items()
-            for part, tensor in self.optimiser.state.get(parameter, {}).items()
-        }
+    @abstractmethod
+    def _optimiser_state(self) -> dict[str, Tensor]: ...
+
+    @abstractmethod
+    def _restore_optimiser(self, state: Mapping[str, Tensor]) -> None: ...

@@ -38,6 +38,10 @@ class Copy:
     number: int
     sampler_logprobs: Sequence[float]
 
+    @classmethod
+    def of(cls, group: Group, at: int) -> "Copy":
+        return cls(group.numbers[at] if group.numbers else at, group.logprobs[at] if group.logprobs else ())
+
 
 class Lesson:
     """A micro-batch, with what the loss needs for each of its tokens, and what the monitors note of them."""
@@ -122,9 +126,7 @@ def lessons_of(model: Model, batch: Sequence[Group], settings: GrpoSettings) -> 
         advantages_G = group_advantages(rewards_G, scaled=settings.objective != "dr_grpo")
         # Without a KL term, a group of equal rewards adds nothing to the gradient.
         for at, advantage in enumerate(advantages_G.tolist() if group.has_signal or settings.kl else ()):
-            copy = Copy(
-                group.numbers[at] if group.numbers else at, group.logprobs[at] if group.logprobs else ()
-            )
+            copy = Copy.of(group, at)
             copies.setdefault((Episode(group.prompt, group.completions[at]), advantage), []).append(copy)
     episodes, advantages, alike = (
         [each for each, _ in copies],

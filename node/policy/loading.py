@@ -1,5 +1,6 @@
 """Loads a model from a folder onto a device."""
 
+import logging
 import os
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +12,18 @@ from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from dgrpo.node.errors import InputError, first_line
+from dgrpo.node.policy.exact.families import Uncovered
+from dgrpo.node.policy.exact.kernels import kernels_for
+from dgrpo.node.policy.exact.model import ExactModel, require_bounded
+from dgrpo.node.policy.exact.plain import Kernels
+from dgrpo.node.policy.exact.transformer import Transformer
 from dgrpo.node.policy.lora import adapter_base, add_adapters, halve_frozen_weights
 from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.settings import Memory, if_memory_runs_out
 from dgrpo.node.policy.shortcuts import with_shortcuts
 from dgrpo.node.swarm.manifest import Manifest
+
+log = logging.getLogger(__name__)
 
 
 def choose_device(name: str) -> torch.device:
@@ -37,7 +45,7 @@ def choose_device(name: str) -> torch.device:
 def load_model(
     folder: Path, device: torch.device, manifest: Manifest | None = None, memory: Memory | None = None
 ) -> Model:
-    """A policy to train."""
+    """Returns a policy to train, in the manifest's arithmetic. Without a manifest it is native."""
     if adapter_base(folder):
         raise InputError(
             f"{folder} holds a LoRA adapter; export it merged, or go on from its home with `fork`"
@@ -45,14 +53,45 @@ def load_model(
     model = replace(read_model(folder, torch.device("cpu"), torch.float32), memory=memory or Memory())
     if manifest and manifest.lora.rank:
         add_adapters(model.network, manifest.lora)
-        if manifest.grpo.precision == "bfloat16":
-            halve_frozen_weights(model.network)
+    is_exact = manifest is not None and _is_exact(model, manifest)
+    if manifest and manifest.lora.rank and (is_exact or manifest.grpo.precision == "bfloat16"):
+        halve_frozen_weights(model.network)
     with if_memory_runs_out("loading the model", "free the device, or choose another with --device"):
         for parameter in model.network.parameters():
             # Off the memory-mapped file, whose alignment can change how a matrix product rounds.
             parameter.data = parameter.data.to(device, copy=True)
         torch.nn.Module.to(model.network, device)
+        if is_exact:
+            return replace(model, exact=ExactModel(model.network, kernels_for(device), model.memory))
         return with_shortcuts(model)
+
+
+def _is_exact(model: Model, manifest: Manifest) -> bool:
+    if not manifest.allows_exact:
+        return False
+    try:
+        Transformer(model.network, Kernels(torch.device("cpu")))
+    except Uncovered as cause:
+        fall_back_to_native(manifest, str(cause))
+        return False
+    require_bounded(model.network.named_parameters())
+    return True
+
+
+def fall_back_to_native(manifest: Manifest, cause: str) -> None:
+    """Says what it means that exact arithmetic does not cover `cause`, or refuses if it must."""
+    if manifest.heterogeneous:
+        log.info("exact arithmetic does not cover %s, so only a like machine can replay this member", cause)
+    elif manifest.arithmetic == "exact":
+        raise InputError(
+            f'exact arithmetic does not cover {cause}; found the swarm with arithmetic = "native"'
+        )
+    else:
+        log.warning(
+            "exact arithmetic does not cover %s, so this model trains in native arithmetic: every member "
+            "needs the same kind of processor, libraries and thread count, or else the swarm needs some slack",
+            cause,
+        )
 
 
 def read_model(folder: Path, device: torch.device, dtype: torch.dtype | Literal["auto"]) -> Model:

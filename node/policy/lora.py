@@ -2,6 +2,7 @@
 
 import copy
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -91,15 +92,21 @@ def load_adapters(network: PreTrainedModel, folder: Path) -> None:
         raise InputError(f"cannot load the adapter in {folder}: {first_line(error):.200}") from None
 
 
-def merge_adapters(network: PreTrainedModel) -> None:
-    """Leaves the plain architecture, in float32: bfloat16 would round most of what was learned away."""
+def merge_adapters(network: PreTrainedModel, merge: Callable[[], None] | None = None) -> None:
+    """Leaves the plain architecture, in float32: bfloat16 would round most of what was learned away.
+
+    `merge` adds the adapters to the frozen weights, in place of peft.
+    """
     from peft.tuners.lora import LoraLayer
 
     torch.nn.Module.float(network)
+    if merge:
+        merge()
     # Inner ones first, since the adapters of a layer's experts wrap each other.
     for name, layer in reversed(list(network.named_modules())):
         if isinstance(layer, LoraLayer):
-            layer.merge()
+            if not merge:
+                layer.merge()
             network.set_submodule(name, layer.get_base_layer())
     del network.peft_config
 

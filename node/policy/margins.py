@@ -1,13 +1,18 @@
 """How far a token is from being the seeded sampler's choice. R runs over positions, and C over tokens."""
 
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from dgrpo.node.policy.choice import Choice, candidate_edge, choose
+from dgrpo.node.policy.choice import NEAR_TIE, Choice, candidate_edge, choose
+from dgrpo.node.policy.exact import choice as exact_choice
+from dgrpo.node.policy.exact.head import scores_of
+from dgrpo.node.policy.exact.plain import Kernels
+from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.noise import gumbel_noise
 from dgrpo.node.swarm.training_settings import SamplingSettings
 
@@ -24,6 +29,9 @@ class Draws:
     positions_R: NDArray[np.int64]
     sampling: SamplingSettings
 
+    # How far an honest member's logit or log-probability may be from these, on like hardware.
+    rounding: ClassVar[float] = NEAR_TIE
+
     def only(self, places: NDArray[np.int64]) -> "Draws":
         return replace(
             self,
@@ -38,6 +46,12 @@ class Draws:
     def logprobs(self, tokens_R: NDArray[np.int64]) -> NDArray[np.float32]:
         logprobs_RV = (self.logits_RV.float() / self.sampling.temperature).log_softmax(-1)
         return logprobs_RV[np.arange(len(tokens_R)), tokens_R].cpu().numpy()
+
+    def are_candidates(self, tokens_R: NDArray[np.int64], slack: float) -> NDArray[np.bool_]:
+        # Rounding can move an honest token just across the edge.
+        scaled_RV, tolerance = self.logits_RV.float() / self.sampling.temperature, self.rounding + slack
+        edge_R = candidate_edge(scaled_RV, self.sampling, tolerance)[:, 0]
+        return (scaled_RV[np.arange(len(tokens_R)), tokens_R] >= edge_R - tolerance).cpu().numpy()
 
     def margins(self, tokens_RC: Tensor, slack: float) -> Tensor:
         """The least slack at which each token passes. `slack` itself only moves the top-p edge.
@@ -72,3 +86,36 @@ class Draws:
 
     def _noise(self, tokens_RC: Tensor) -> Tensor:
         return torch.from_numpy(gumbel_noise(self.seeds_R, self.positions_R, tokens_RC.numpy()))
+
+
+@dataclass(frozen=True)
+class ExactDraws(Draws):
+    """Every member has these same logits, so there are no near ties. Margins only describe a wrong token."""
+
+    kernels: Kernels
+
+    rounding: ClassVar[float] = 0.0
+
+    def choice(self) -> Choice:
+        tokens_R = exact_choice.choose(self.logits_RV, self.seeds_R, self.positions_R, self.sampling)
+        return Choice(tokens_R, np.zeros(len(tokens_R), bool))
+
+    def logprobs(self, tokens_R: NDArray[np.int64]) -> NDArray[np.float32]:
+        scores = scores_of(self.kernels, self.logits_RV, tokens_R, self.sampling.temperature)
+        return scores.logprobs_T.astype(np.float32)
+
+    def are_candidates(self, tokens_R: NDArray[np.int64], slack: float) -> NDArray[np.bool_]:
+        logits_RC, tokens_RC, edges_R1 = exact_choice.candidates(self.logits_RV, self.sampling)
+        return np.asarray(((tokens_RC == tokens_R[:, None]) & (logits_RC >= edges_R1)).any(1))
+
+
+def draws_for(
+    model: Model,
+    logits_RV: Tensor,
+    seeds_R: NDArray[np.int64],
+    positions_R: NDArray[np.int64],
+    sampling: SamplingSettings,
+) -> Draws:
+    if model.exact:
+        return ExactDraws(logits_RV, seeds_R, positions_R, sampling, model.exact.kernels)
+    return Draws(logits_RV, seeds_R, positions_R, sampling)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
+from dgrpo.node.policy.exact.model import ExactModel
 from dgrpo.node.policy.readout import Readout
 from dgrpo.node.policy.settings import Memory
 from dgrpo.node.tasks.task import Chat
@@ -44,7 +45,9 @@ class Model:
     takes_layouts: bool = False
     prepacks: bool = False
     memory: Memory = field(default_factory=Memory)
-    # For these weights. Whoever changes them clears it.
+    # In exact arithmetic, this computes every pass that decides a token or a weight.
+    exact: ExactModel | None = None
+    # For these weights.
     prefills: dict[Tokens, Prefill] = field(default_factory=dict, init=False, compare=False)
 
     @cached_property
@@ -65,6 +68,12 @@ class Model:
         config = self.network.config.get_text_config()
         names = ("sliding_window", "attention_chunk_size", "window_size")
         return min(filter(None, (getattr(config, name, None) for name in names)), default=None)
+
+    def forget_weights(self) -> None:
+        """Drops all that was computed from the weights. Whoever changes them calls it."""
+        self.prefills.clear()
+        if self.exact:
+            self.exact.forget_weights()
 
     def encode_prompt(self, chat: Chat) -> Tokens:
         if not self.tokenizer.chat_template:
@@ -87,14 +96,14 @@ class Model:
         return str(self.tokenizer.decode(list(spoken), clean_up_tokenization_spaces=False))
 
     def rounded(self, dtype: torch.dtype, device: torch.device | None = None) -> "Model":
-        """A copy with its weights in that precision."""
+        """A copy in native arithmetic, with its weights in that precision."""
         # Not the buffers: engines keep rotary frequencies in float32.
         copies = {
             id(each): torch.nn.Parameter(each.detach().to(dtype, copy=True), requires_grad=False)
             for each in self.network.parameters()
         }
         network: Any = copy.deepcopy(self.network, copies)
-        return replace(self, network=network.to(device or self._device), prepacks=False)
+        return replace(self, network=network.to(device or self._device), prepacks=False, exact=None)
 
     def tensor(self, values: Sequence[Any]) -> Tensor:
         return torch.tensor(values, device=self._device)
@@ -118,6 +127,8 @@ class Model:
 
     def next_logits(self, tokens: Tokens) -> Tensor:
         """One row, no cache and no padding: the pass that every member computes alike."""
+        if self.exact:
+            return self.exact.next_logits(tokens)
         logits_V: Tensor = self.forward(self.tensor([tokens]), keep=1).logits[0, -1]
         return logits_V
 

@@ -10,10 +10,16 @@ def gumbel_noise(
     seeds_R: NDArray[np.int64], positions_R: NDArray[np.int64], tokens_RC: NDArray[np.int64]
 ) -> NDArray[np.float64]:
     """For each row's candidate tokens. A position is the index of the last input token."""
+    return -np.log(-np.log1p(-uniform_noise(seeds_R, positions_R, tokens_RC)))
+
+
+def uniform_noise(
+    seeds_R: NDArray[np.int64], positions_R: NDArray[np.int64], tokens_RC: NDArray[np.int64]
+) -> NDArray[np.float64]:
+    """Returns the numbers between 0 and 1 that the Gumbel noise is made from."""
     seeds_R1 = seeds_R[:, None]
     words = [seeds_R1 & 0xFFFFFFFF, seeds_R1 >> 32, positions_R[:, None], tokens_RC]
-    uniform_RC = (murmur3([word.astype(np.uint32) for word in words]) + 0.5) / 2**32
-    return -np.log(-np.log1p(-uniform_RC))
+    return (murmur3([word.astype(np.uint32) for word in words]) + 0.5) / 2**32
 
 
 def murmur3(words: list[Words]) -> Words:

@@ -11,15 +11,20 @@ from dgrpo.node.errors import Halt
 from dgrpo.node.policy.model import NOT_NUMBERS, Model, Prefill, Tokens
 from dgrpo.node.policy.packing import Episode, completion_readout, continuation_mask, pack
 from dgrpo.node.policy.readout import Readout
+from dgrpo.node.policy.settings import KEPT_PASSES
 
-# The prompts that are kept may have this many passes' tokens.
-KEPT_PASSES = 8
 # A shorter prompt costs less to read again than a pass of its own does.
 LONG_PROMPT = 64
 
 
 def scoring_readouts(model: Model, episodes: Sequence[Episode]) -> Iterator[tuple[list[int], Readout]]:
     """For each pass, the episodes in it and what predicts their tokens."""
+    if model.exact:
+        for order, states_TD in model.exact.completion_states(
+            [(each.prompt, each.completion) for each in episodes]
+        ):
+            yield order, Readout(states_TD, model.exact.transformer.head, model.vocabulary_size)
+        return
     # A mask of our own is right only within the attention window, so such a model keeps its own.
     keeps = model.continues_prompts and not model.attention_window
     for micro in pack(model, episodes, model.memory.check_tokens):

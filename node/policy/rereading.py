@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from dgrpo.node.policy.choice import NEAR_TIE
-from dgrpo.node.policy.margins import Draws
+from dgrpo.node.policy.margins import Draws, draws_for
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode
 from dgrpo.node.policy.prefills import scoring_readouts
@@ -57,8 +57,10 @@ class Deviation:
 class Misstatement(Deviation):
     """A log-probability that is further than rounding from the model's, by `margin`."""
 
+    rounding: float = NEAR_TIE
+
     def exceeds(self, slack: float) -> bool:
-        return self.margin > slack + NEAR_TIE
+        return self.margin > slack + self.rounding
 
 
 def reread(model: Model, claims: Sequence[Claim], sampling: SamplingSettings) -> Iterator[Reading]:
@@ -82,7 +84,7 @@ def reread(model: Model, claims: Sequence[Claim], sampling: SamplingSettings) ->
             for first in range(0, len(places), size):
                 claims_R, steps_R, tokens_R, rows_R = np.array(places[first : first + size]).T.copy()
                 positions_R = last_prompt_positions[claims_R] + steps_R
-                draws = Draws(logits_TV[rows_R], seeds[claims_R], positions_R, sampling)
+                draws = draws_for(model, logits_TV[rows_R], seeds[claims_R], positions_R, sampling)
                 yield Reading(claims_R, steps_R, tokens_R, draws)
 
 
@@ -132,10 +134,11 @@ def own_logprobs(
 
 
 def _misstated(reading: Reading, claims: Sequence[Claim]) -> Iterator[Misstatement]:
+    rounding = reading.draws.rounding
     places = zip(reading.claims_R.tolist(), reading.steps_R.tolist(), strict=True)
     for (claim, step), own in zip(places, reading.draws.logprobs(reading.tokens_R).tolist(), strict=True):
-        if claims[claim].logprobs and (error := abs(claims[claim].logprobs[step] - own)) > NEAR_TIE:
-            yield Misstatement(claim, step, error)
+        if claims[claim].logprobs and (error := abs(claims[claim].logprobs[step] - own)) > rounding:
+            yield Misstatement(claim, step, error, rounding)
 
 
 def _measured(reading: Reading, places: NDArray[np.int64], draws: Draws, slack: float) -> Iterator[Deviation]:

@@ -10,6 +10,7 @@ import torch
 from dgrpo.node.errors import Halt
 from dgrpo.node.policy.choice import choose
 from dgrpo.node.policy.decoders import decoder_for
+from dgrpo.node.policy.margins import draws_for
 from dgrpo.node.policy.model import NOT_NUMBERS, Model, Tokens
 from dgrpo.node.policy.prepacking import WORTH_STEPS, prepacked
 from dgrpo.node.policy.settings import if_memory_runs_out
@@ -36,15 +37,22 @@ def sample(model: Model, requests: Sequence[Request], sampling: SamplingSettings
 
 def draw(model: Model, requests: Sequence[Request], sampling: SamplingSettings) -> list[Sampled]:
     """Each completion ends with its stop token, unless it reached `max_tokens`."""
-    longest = max((len(request.prompt) for request in requests), default=0) + sampling.max_tokens
-    rows = max(1, model.memory.sampler_tokens // longest)
     completions = []
     with if_memory_runs_out("sampling", model.memory.less("sampler_tokens")):
         worth_packing = model.prepacks and requests and sampling.max_tokens >= WORTH_STEPS
         decoding = prepacked(model) if worth_packing else model
-        for start in range(0, len(requests), rows):
-            completions += _sample_together(model, decoding, requests[start : start + rows], sampling)
+        for some in in_batches(model, requests, sampling):
+            completions += _sample_together(model, decoding, some, sampling)
     return completions
+
+
+def in_batches(
+    model: Model, requests: Sequence[Request], sampling: SamplingSettings
+) -> list[Sequence[Request]]:
+    """Each fits the sampler's cache."""
+    longest = max((len(request.prompt) for request in requests), default=0) + sampling.max_tokens
+    rows = max(1, model.memory.sampler_tokens // longest)
+    return [requests[start : start + rows] for start in range(0, len(requests), rows)]
 
 
 @torch.inference_mode()
@@ -54,17 +62,18 @@ def _sample_together(
     """Requests whose tokens are the same so far share one branch, which is computed once."""
     prompts = [request.prompt for request in requests]
     roots, branches = _distinct(prompts)
-    decoder = decoder_for(decoding, roots)
+    decoder = decoder_for(decoding, roots, len(requests), sampling.max_tokens)
     completions: list[list[int]] = [[] for _ in requests]
     logprobs: list[list[float]] = [[] for _ in requests]
     active = np.arange(len(requests))
     seeds = np.array([request.seed for request in requests])
     last_prompt_positions = np.array([len(prompt) - 1 for prompt in prompts])
     for step in range(sampling.max_tokens):
-        if decoder.logits_RV.isnan().any():
+        if not model.exact and decoder.logits_RV.isnan().any():
             raise Halt(NOT_NUMBERS)
         positions = last_prompt_positions[active] + step
-        chosen, near_ties = choose(decoder.logits_RV[branches], seeds[active], positions, sampling)
+        draws = draws_for(model, decoder.logits_RV[branches], seeds[active], positions, sampling)
+        chosen, near_ties = draws.choice()
         for place in np.flatnonzero(near_ties):
             # Rounding depends on the batch, so a pass over this row alone has the last word.
             row = active[place]
@@ -75,8 +84,7 @@ def _sample_together(
         for row, token in zip(active.tolist(), tokens, strict=True):
             completions[row].append(token)
         if sampling.logprobs:
-            found = _chosen_logprobs(decoder.logits_RV, branches, tokens, sampling.temperature)
-            for row, logprob in zip(active.tolist(), found, strict=True):
+            for row, logprob in zip(active.tolist(), draws.logprobs(chosen).tolist(), strict=True):
                 logprobs[row].append(logprob)
         going = [place for place, token in enumerate(tokens) if token not in model.stop_tokens]
         if not going or step + 1 == sampling.max_tokens:
@@ -92,12 +100,6 @@ def token_alone(model: Model, text: Tokens, seed: int, sampling: SamplingSetting
     """The next token, from the one pass that every member computes alike."""
     choice = choose(model.next_logits(text)[None], np.array([seed]), np.array([len(text) - 1]), sampling)
     return int(choice.tokens_R[0])
-
-
-def _chosen_logprobs(
-    logits_RV: torch.Tensor, branches: list[int], tokens: list[int], temperature: float
-) -> list[float]:
-    return (logits_RV.float() / temperature).log_softmax(-1)[branches, tokens].tolist()
 
 
 def _distinct(items: Sequence[Item]) -> tuple[list[Item], list[int]]:

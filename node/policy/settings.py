@@ -10,6 +10,8 @@ from dgrpo.node.errors import Halt
 
 # As CUDA and MPS put it, and as the CPU's allocator does.
 _NO_MEMORY = ("out of memory", "can't allocate memory")
+# The prompts that a model keeps may have this many times `Memory.check_tokens`.
+KEPT_PASSES = 8
 
 
 class Engine(StrEnum):

@@ -8,10 +8,18 @@ import torch
 
 from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
-from dgrpo.node.policy.engines import DraftingSampler, Sampler, TransformersSampler, choose_engine
+from dgrpo.node.policy.engines import (
+    DraftingSampler,
+    Sampler,
+    TransformersSampler,
+    choose_engine,
+    has_room_for_drafts,
+)
+from dgrpo.node.policy.exact.drafting import WindowedSampler
 from dgrpo.node.policy.learner import Learner
+from dgrpo.node.policy.learners import learner_for
 from dgrpo.node.policy.lessons import Weighting
-from dgrpo.node.policy.loading import choose_device, load_model
+from dgrpo.node.policy.loading import choose_device, fall_back_to_native, load_model
 from dgrpo.node.policy.model import Model
 from dgrpo.node.policy.routing import routers_of
 from dgrpo.node.policy.settings import Engine
@@ -32,7 +40,10 @@ HALF = (Precision.FLOAT16, Precision.BFLOAT16)
 
 
 def build_trainer(manifest: Manifest, local: Local) -> Trainer:
-    """Call it on the thread that will compute, since the thread count is set for the caller."""
+    """Call it on the thread that will compute, since the thread count is set for the caller.
+
+    The trainer's manifest has `arithmetic = "auto"` settled, so it is the one to found a swarm with.
+    """
     require_local_copies(manifest, local)
     task: Task = plugins.build("task", manifest.task.name, manifest.task)
     dataset = dataset_for(task, manifest.task, local.data, local.eval_data)
@@ -43,6 +54,12 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     engine = choose_engine(local.engine, device, embedded=name in EMBEDDED)
     folder = (local_folder(local.model) if local.model else None) or named_folder(name)
     model = load_model(folder, device, manifest, local.memory)
+    longest = _longest_text(manifest, task, dataset, model)
+    if model.exact and (covered := model.exact.transformer.longest) and longest > covered:
+        fall_back_to_native(manifest, f"this model's texts of over {covered} tokens")
+        model = load_model(folder, device, manifest.changed({"arithmetic": "native"}), local.memory)
+    if manifest.arithmetic == "auto":
+        manifest = manifest.changed({"arithmetic": "exact" if model.exact else "native"})
     chosen = manifest.heterogeneous and local.defenses is not None
     defenses = local.defenses or () if chosen else manifest.defenses
     context = DefenseContext(
@@ -56,10 +73,9 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     )
     if warning := illegibility(task, dataset.training, model.tokenizer):
         log.warning("%s", warning)
-    longest = _longest_text(manifest, task, dataset, model)
     # Where rho can only be 1, a claim's last digits would make the weights depend on who sampled.
     weighting = Weighting(0.0 if manifest.samples_exactly else manifest.grpo.tis, manifest.probe)
-    learner = Learner(
+    learner = learner_for(
         model, manifest.grpo, manifest.sampling.temperature, manifest.sampling.max_tokens, weighting
     )
     return Trainer(
@@ -111,7 +127,14 @@ def _sampler(
     precision = local.precision or Precision(sampling.precision)
     # Half of the slack is left for the drift between members.
     own_slack = manifest.slack / 2 if manifest.defenses and not manifest.heterogeneous else None
-    if engine == Engine.VLLM:
+    if (
+        engine == Engine.VLLM
+        and local.engine != Engine.VLLM
+        and model.exact
+        and not has_room_for_drafts(model)
+    ):
+        log.info("this GPU has no room for vLLM beside the exact model, which will sample by itself")
+    elif engine == Engine.VLLM:
         # Its drafts are corrected, so on a GPU it can save memory whatever the slack.
         halved = model.network.device.type == "cuda" and precision not in HALF and not local.precision
         dtype = torch.float16 if halved else getattr(torch, precision)
@@ -124,7 +147,13 @@ def _sampler(
                 raise
             log.warning("%s", error)
         else:
+            if model.exact:
+                return WindowedSampler(model, sampling, vllm.draft)
             return DraftingSampler(model, sampling, vllm.draft, own_slack)
+    if model.exact:
+        if precision in HALF:
+            log.info("in exact arithmetic, a precision of %s is only for vLLM's drafts", precision)
+        return TransformersSampler(model, sampling, torch.float32)
     if precision in HALF and manifest.checks_seeds and not manifest.slack:
         raise InputError(
             f"this swarm has slack = 0, so it would evict a member that samples in {precision}; "

@@ -82,9 +82,8 @@ def build_batch(trainer: Trainer, entries: Sequence[Entry]) -> list[Group]:
             (prompt,) = trainer.prompts([trainer.row(group[0].completion.row)])
             sent = [group[at].completion for at in rewards]
             tokens, logprobs = tuple(each.tokens for each in sent), tuple(each.logprobs for each in sent)
-            batch.append(
-                Group(prompt, tokens, (*rewards.values(),), logprobs, tuple(first + at for at in rewards))
-            )
+            numbers = tuple(first + at for at in rewards)
+            batch.append(Group(prompt, tokens, (*rewards.values(),), logprobs, numbers, group[0].slot.prompt))
         first += len(group)
     return batch
 

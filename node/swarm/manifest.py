@@ -90,10 +90,16 @@ class Manifest(Section):
     strike_rounds: int = Field(
         default=100, ge=1, le=100_000, description="A strike lapses after this many rounds."
     )
+    arithmetic: Literal["auto", "exact", "native"] = Field(
+        default="auto",
+        description="`exact` gives the same bits on any machine, and `native` only on like ones. "
+        "`auto` is exact unless the model is not covered, or there is slack or a half precision.",
+    )
     slack: float = Field(
         default=0.0,
         ge=0,
-        description="The rounding error, in logits, that a defense allows a peer's tokens. See `calibrate`.",
+        description="In native arithmetic, the error in logits that a defense allows a peer's tokens. "
+        "See `calibrate`.",
     )
     check_logprobs: bool = Field(
         default=True,
@@ -125,6 +131,12 @@ class Manifest(Section):
         return self.grpo.prompts * self.grpo.group
 
     @property
+    def allows_exact(self) -> bool:
+        """Whether the arithmetic is exact for a model that it covers."""
+        rounds = self.slack or {self.grpo.precision, self.sampling.precision} != {"float32"}
+        return self.arithmetic == "exact" or (self.arithmetic == "auto" and not rounds)
+
+    @property
     def checks_seeds(self) -> bool:
         """Then a share that is missing or fails is refilled, since anyone can sample the same again."""
         return SEED_DEFENSE in self.defenses and not self.heterogeneous
@@ -143,6 +155,11 @@ class Manifest(Section):
     def _settings_fit_together(self) -> Self:
         if self.prompts == "chosen" and self.topology != "vertical":
             raise ValueError('prompts = "chosen" needs topology = "vertical"')
+        if self.arithmetic == "exact" and (self.slack or self.grpo.precision != "float32"):
+            setting = "slack" if self.slack else "grpo.precision"
+            raise ValueError(
+                f'{setting} is for native arithmetic; leave it out, or set arithmetic = "native"'
+            )
         if self.max_strikes > self.strike_rounds:
             raise ValueError("max_strikes is over strike_rounds, so nobody could be evicted")
         if 0 < self.grpo.tis < 1:
@@ -166,6 +183,10 @@ class Manifest(Section):
             )
         return self
 
+    def reopened(self) -> "Manifest":
+        """Returns a copy that is exact only if it still can be after a change of model or settings."""
+        return self.changed({"arithmetic": "auto"}) if self.arithmetic == "exact" else self
+
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump())
 
@@ -183,6 +204,11 @@ class Manifest(Section):
             return Manifest.model_validate(nested)
         except ValidationError as error:
             raise InputError(bad_value(error)) from None
+
+
+def stored_manifest(settings: Mapping[str, Any]) -> Manifest:
+    """Returns the manifest of a founded swarm. One that names no arithmetic is native."""
+    return Manifest().changed({"arithmetic": "native", **settings})
 
 
 def require_valid(settings: Mapping[str, Any]) -> None:

@@ -9,6 +9,7 @@ DEFAULT_PRESET = "tiny"
 # The settings of "Hail to the Thief" (arXiv 2511.09780): no defense, and unmodified GRPO.
 _PAPER: dict[str, Any] = {
     "rounds": 100,
+    "arithmetic": "native",
     "grace": 600.0,
     "defenses": [],
     "task.eval_samples": 1,
@@ -29,6 +30,7 @@ PRESETS: dict[str, dict[str, Any]] = {
     # Its sampler rounds, so that it and the learner really disagree.
     "tiny-moe": {
         "rounds": 60,
+        "arithmetic": "native",
         "slack": 0.5,
         "model.name": "tiny-moe",
         "grpo.objective": "gspo",
@@ -55,13 +57,11 @@ PRESETS: dict[str, dict[str, Any]] = {
         "grpo.lr": 1e-5,
         "sampling.max_tokens": 96,
     },
-    # For GPUs with 12 GB. They are unlike, and the update rounds to bfloat16, so it has slack.
+    # For the GPUs that people have at home.
     "home": {
         "rounds": 200,
         "grace": 120.0,
         "shares": "speed",
-        "max_share": 2.0,
-        "slack": 0.05,
         "model.name": "Qwen/Qwen2.5-1.5B-Instruct",
         "task.name": "gsm8k",
         "task.examples": 1,
@@ -71,7 +71,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "grpo.prompts": 8,
         "grpo.group": 8,
         "grpo.lr": 2e-5,
-        "grpo.precision": "bfloat16",
         "sampling.max_tokens": 384,
     },
     "paper-math": _PAPER | {"model.name": "Qwen/Qwen2.5-1.5B", "task.name": "gsm8k"},

@@ -161,7 +161,7 @@ class Signed(_message.Message):
     def __init__(self, swarm: _Optional[bytes] = ..., round: _Optional[int] = ..., pass_number: _Optional[int] = ..., kind: _Optional[_Union[Kind, str]] = ..., view: _Optional[int] = ..., signer: _Optional[bytes] = ..., digest: _Optional[bytes] = ..., signature: _Optional[bytes] = ..., body: _Optional[bytes] = ...) -> None: ...
 
 class Genesis(_message.Message):
-    __slots__ = ("version", "manifest_json", "founder", "digests", "origin")
+    __slots__ = ("version", "manifest_json", "founder", "digests", "origin", "arithmetic_version", "trial")
     class DigestsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -174,12 +174,24 @@ class Genesis(_message.Message):
     FOUNDER_FIELD_NUMBER: _ClassVar[int]
     DIGESTS_FIELD_NUMBER: _ClassVar[int]
     ORIGIN_FIELD_NUMBER: _ClassVar[int]
+    ARITHMETIC_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TRIAL_FIELD_NUMBER: _ClassVar[int]
     version: int
     manifest_json: str
     founder: bytes
     digests: _containers.ScalarMap[str, str]
     origin: Origin
-    def __init__(self, version: _Optional[int] = ..., manifest_json: _Optional[str] = ..., founder: _Optional[bytes] = ..., digests: _Optional[_Mapping[str, str]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ...) -> None: ...
+    arithmetic_version: int
+    trial: Trial
+    def __init__(self, version: _Optional[int] = ..., manifest_json: _Optional[str] = ..., founder: _Optional[bytes] = ..., digests: _Optional[_Mapping[str, str]] = ..., origin: _Optional[_Union[Origin, _Mapping]] = ..., arithmetic_version: _Optional[int] = ..., trial: _Optional[_Union[Trial, _Mapping]] = ...) -> None: ...
+
+class Trial(_message.Message):
+    __slots__ = ("digest", "threads")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    threads: int
+    def __init__(self, digest: _Optional[bytes] = ..., threads: _Optional[int] = ...) -> None: ...
 
 class Origin(_message.Message):
     __slots__ = ("swarm", "round", "weights")

@@ -1,0 +1,253 @@
+"""Attention in one pass over the cache. A thread packs a path's keys and values into panels, and keeps them
+for the next tile, so a prompt is packed once for all its completions."""
+
+from operator import add
+from typing import NamedTuple
+
+from dgrpo.node.policy.exact import formulas
+from dgrpo.node.policy.exact.cpu.ir import (
+    FLOAT,
+    LANES,
+    LONG,
+    Floats,
+    Index,
+    Ints,
+    Longs,
+    Shorts,
+    Span,
+    Value,
+    Variable,
+    ceiling,
+    filled,
+    index,
+    lanes,
+    loop,
+    narrow,
+    when,
+)
+from dgrpo.node.policy.exact.cpu.jit import Items, Kernel
+from dgrpo.node.policy.exact.cpu.products import dot_products, paired, peak_of, round_block
+from dgrpo.node.policy.exact.formulas import BLOCK, MOST, ONE, POSITIONS
+
+# The queries that are worked on together.
+QUERIES = 4
+# A query has one block, or three where its remainder is rounded too.
+MOST_BLOCKS = 3
+
+
+class Shape(NamedTuple):
+    """`room` is the longest path, rounded up to whole blocks of positions."""
+
+    heads: Value
+    width: Value
+    blocks: Value
+    room: Value
+
+
+def scratch_words(width: int, blocks: int, room: int) -> int:
+    """Returns the size of one thread's `Scratch`, in 4-byte words."""
+    values: int = ceiling(width, LANES) * LANES // 2
+    return room * (2 + blocks * width // 2 + blocks + values + 1 + 3 * QUERIES)
+
+
+class Scratch:
+    def __init__(self, start: Ints, shape: Shape) -> None:
+        _, width, blocks, room = shape
+        self.slots = Longs(start.raw)
+        self.keys = start + 2 * room
+        self.values = self.keys + room * blocks * width // 2
+        self.key_units = Floats((self.values + room * ceiling(width, LANES) * (LANES // 2)).raw)
+        self.value_units = self.key_units + room * blocks
+        self.scores = self.value_units + room
+        self.weight_units = self.scores + room * QUERIES
+        self.weights = Shorts((self.weight_units + room * QUERIES).raw)
+
+
+@Kernel
+def store(
+    items: Items,
+    new_keys: Floats,
+    new_values: Floats,
+    value_stride: Index,
+    slots: Longs,
+    keys: Shorts,
+    key_units: Floats,
+    values: Shorts,
+    value_units: Floats,
+    heads: Index,
+    width: Index,
+    blocks: Index,
+) -> None:
+    """An item is one head of one token."""
+    for item in items.each():
+        token, head = item // heads, item % heads
+        place = slots[token] * heads + head
+        for block in loop(0, blocks):
+            source, rounded = (
+                new_keys + (item * blocks + block) * width,
+                keys + (place * blocks + block) * width,
+            )
+            key_units[place * blocks + block] = round_block(source, width, rounded)
+        source = new_values + (token * value_stride + head * width)
+        scale, value_units[place] = formulas.value_scale(peak_of(source, width))
+        for at in lanes(width):
+            (values + place * width)[at] = (source[at] * scale).round().int().short()
+
+
+@Kernel
+def attend(
+    items: Items,
+    queries: Floats,
+    out: Floats,
+    tiles: Longs,
+    paths: Longs,
+    keys: Shorts,
+    key_units: Floats,
+    values: Shorts,
+    value_units: Floats,
+    memory: Ints,
+    words: Index,
+    tile_count: Index,
+    heads: Index,
+    group: Index,
+    width: Index,
+    blocks: Index,
+    room: Index,
+    window: Index,
+) -> None:
+    """An item is one key head of one tile."""
+    shape = Shape(heads, width, blocks, room)
+    scratch, packed = Scratch(memory + items.thread * words, shape), Variable(index(0))
+    rounded, units = Shorts.on_stack(QUERIES * MOST_BLOCKS * BLOCK), Floats.on_stack(QUERIES * MOST_BLOCKS)
+    normalisers = Floats.on_stack(QUERIES)
+    for item in items.each():
+        head, tile = item // tile_count, item % tile_count
+        first, count, position, start = (tiles[tile * 4 + at] for at in range(4))
+        path, length = paths + start, position + count
+        same = Variable(packed.value.minimum(length).where(tile > 0, 0))
+        for at in loop(0, same.value):
+            same.value = same.value.where(scratch.slots[at].equals(path[at]), same.value.minimum(at))
+        _pack_keys(scratch, shape, head, path, same.value, length, Ints(keys.raw), key_units)
+        _pack_values(scratch, shape, head, path, same.value, length, values, value_units)
+        packed.value = length
+
+        for top in loop(0, count * group, QUERIES):
+            height = (count * group - top).minimum(QUERIES)
+            # Whole blocks of positions, which hold all that these queries see.
+            low = (position + top // group + 1 - window).maximum(0) // POSITIONS * POSITIONS
+            high = position + (top + height - 1) // group + 1
+            for row in loop(0, height):
+                source = queries + _place(first, head, top + row, heads, group) * blocks * width
+                for block in loop(0, blocks):
+                    own = row * MOST_BLOCKS + block
+                    units[own] = round_block(source + block * width, width, rounded + own * BLOCK)
+            _score(scratch, shape, rounded, units, low, high)
+            for row in loop(0, height):
+                normalisers[row] = _weigh(
+                    scratch, room, row, low, high, position + (top + row) // group + 1, window
+                )
+            for column in loop(0, width, LANES):
+                inside = Span(column, Span(column).places < narrow(width))
+                for lane, mixed in enumerate(_mix(scratch, room, column, low, high)):
+                    with when(height > lane):
+                        own_out = out + _place(first, head, top + lane, heads, group) * width
+                        own_out[inside] = formulas.bounded(mixed * normalisers[lane])
+
+
+def _place(first: Value, head: Value, row: Value, heads: Value, group: Value) -> Value:
+    """Returns where a tile's row is among all tokens' query heads."""
+    return ((first + row // group) * heads + head) * group + row % group
+
+
+def _pack_keys(
+    scratch: Scratch,
+    shape: Shape,
+    head: Value,
+    path: Longs,
+    start: Value,
+    stop: Value,
+    keys: Ints,
+    units: Floats,
+) -> None:
+    pairs = shape.blocks * shape.width // 2
+    for at in loop(start, stop):
+        scratch.slots[at] = path[at]
+        place, panel, lane = path[at] * shape.heads + head, at // LANES, at % LANES
+        source, packed = keys + place * pairs, scratch.keys + (panel * pairs * LANES + lane)
+        for pair in loop(0, pairs):
+            packed[pair * LANES] = source[pair]
+        for block in loop(0, shape.blocks):
+            scratch.key_units[(panel * shape.blocks + block) * LANES + lane] = units[
+                place * shape.blocks + block
+            ]
+
+
+def _pack_values(
+    scratch: Scratch,
+    shape: Shape,
+    head: Value,
+    path: Longs,
+    start: Value,
+    stop: Value,
+    values: Shorts,
+    units: Floats,
+) -> None:
+    for pair in loop(start // 2, ceiling(stop, 2)):
+        # Past the end, the last position stands in. Its weight there is zero.
+        places = [path[(2 * pair + at).minimum(stop - 1)] * shape.heads + head for at in (0, 1)]
+        scratch.value_units[2 * pair], scratch.value_units[2 * pair + 1] = (units[each] for each in places)
+        for at in lanes(shape.width):
+            first, second = ((values + each * shape.width)[at].int() for each in places)
+            scratch.values[Span(at.start * (shape.room // 2) + pair * LANES)] = paired(first, second)
+
+
+def _score(scratch: Scratch, shape: Shape, rounded: Shorts, units: Floats, low: Value, high: Value) -> None:
+    pairs = shape.width // 2
+    for at in loop(low, high, LANES):
+        totals = [filled(0, FLOAT) for _ in range(QUERIES)]
+        for block in loop(0, shape.blocks):
+            panel = at // LANES * shape.blocks + block
+            rows = [Ints((rounded + (row * MOST_BLOCKS + block) * BLOCK).raw) for row in range(QUERIES)]
+            for row, summed in enumerate(dot_products(rows, 1, scratch.keys + panel * pairs * LANES, pairs)):
+                totals[row].value += (
+                    summed * units[row * MOST_BLOCKS + block] * scratch.key_units[Span(panel * LANES)]
+                )
+        for row, total in enumerate(totals):
+            scratch.scores[Span(row * shape.room + at)] = formulas.bounded(total.value)
+
+
+def _weigh(
+    scratch: Scratch, room: Value, row: Value, low: Value, high: Value, end: Value, window: Value
+) -> Value:
+    """Rounds one query's weights, and returns the reciprocal of their sum."""
+    scores, peak, summed = scratch.scores + row * room, filled(-MOST, FLOAT), filled(0, LONG)
+
+    def visible(at: Span) -> Value:
+        return (at.places < narrow(end)) & (at.places >= narrow(end - window))
+
+    for start in loop(low, high, LANES):
+        peak.value = peak.value.maximum(scores[Span(start)].where(visible(Span(start)), -MOST))
+    highest = peak.value.reduced(Value.maximum)
+    for start in loop(low, high, LANES):
+        at = Span(start)
+        terms = formulas.exp(scores[at] - highest).where(visible(at), 0.0)
+        summed.value += (terms * ONE).int().long()
+        scores[at] = (terms * scratch.value_units[at]).where(visible(at), 0.0)
+    for start in loop(low, high, POSITIONS):
+        count = (ceiling(high - start, LANES) * LANES).minimum(POSITIONS)
+        unit = round_block(scores + start, count, scratch.weights + (row * room + start))
+        scratch.weight_units[row * room + start] = unit
+    normaliser: Value = formulas.normaliser(summed.value.reduced(add))
+    return normaliser
+
+
+def _mix(scratch: Scratch, room: Value, column: Value, low: Value, high: Value) -> list[Value]:
+    totals = [filled(0, FLOAT) for _ in range(QUERIES)]
+    for start in loop(low, high, POSITIONS):
+        rows = [Ints((scratch.weights + (row * room + start)).raw) for row in range(QUERIES)]
+        panel = scratch.values + (column * (room // 2) + start // 2 * LANES)
+        for row, summed in enumerate(
+            dot_products(rows, 1, panel, ceiling((high - start).minimum(POSITIONS), 2))
+        ):
+            totals[row].value += summed * scratch.weight_units[row * room + start]
+    return [each.value for each in totals]

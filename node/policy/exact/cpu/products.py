@@ -1,0 +1,225 @@
+"""Rounding and matrix products in 16-bit integers, which a CPU multiplies up to twice as fast as floats.
+
+A rounded matrix is stored in panels of LANES rows: [panels, pairs of columns, LANES, 2], with its units as
+[panels, blocks, LANES]. One load then gives two columns of a whole panel.
+"""
+
+from collections.abc import Sequence
+from operator import add
+
+from llvmlite import ir
+
+from dgrpo.node.policy.exact import formulas
+from dgrpo.node.policy.exact.cpu.ir import (
+    FLOAT,
+    INT,
+    LANES,
+    SHORT,
+    Floats,
+    Index,
+    Ints,
+    Shorts,
+    Span,
+    Value,
+    ceiling,
+    filled,
+    index,
+    lanes,
+    loop,
+    narrow,
+    when,
+    writing,
+)
+from dgrpo.node.policy.exact.cpu.jit import IS_X86, Items, Kernel, target
+from dgrpo.node.policy.exact.formulas import BLOCK
+
+# The left operand's panels are gone through in groups of about this many pairs, which stay in the cache.
+CACHED_PAIRS = 4096
+ALL = Span()
+
+
+def peak_of(x: Floats, count: Value) -> Value:
+    peak = filled(0, FLOAT)
+    for at in lanes(count):
+        peak.value = peak.value.maximum(x[at].abs())
+    return peak.value.reduced(Value.maximum)
+
+
+def squares_of(x: Floats, count: Value, scale: Value) -> Value:
+    squares = filled(0, INT)
+    for at in lanes(count):
+        squares.value += formulas.coarse_square(x[at], scale)
+    return squares.value.reduced(add)
+
+
+def round_block(x: Floats, count: Value, whole: Shorts) -> Value:
+    """Writes one block's whole numbers side by side, and returns their unit."""
+    peak = peak_of(x, count)
+    scale, unit = formulas.block_scale(peak, squares_of(x, count, formulas.coarse_scale(peak)))
+    for at in lanes(count):
+        whole[at] = (x[at] * scale).round().int().short()
+    found: Value = unit
+    return found
+
+
+def paired(first: Value, second: Value) -> Value:
+    return (first & 0xFFFF) | (second << 16)
+
+
+def dot_products(
+    rows: Sequence[Ints], step: int, panel: Ints, pairs: Value, ahead: Value | None = None
+) -> list[Value]:
+    """Returns each row's sums with the rows of a panel. A row's pairs are `step` apart."""
+    sums = [filled(0, INT) for _ in rows]
+    for pair in loop(0, pairs):
+        if ahead is not None:
+            (panel + (pair * LANES + ahead)).prefetch()
+        columns = panel[Span(pair * LANES)]
+        for row, summed in zip(rows, sums, strict=True):
+            summed.value = _multiply_add(summed.value, row[pair * step], columns)
+    return [each.value.float() for each in sums]
+
+
+def _multiply_add(summed: Value, pair: Value, pairs: Value) -> Value:
+    """In the form that LLVM turns into pmaddwd or vpdpwssd on x86, and into smlal on Arm."""
+    halves = ir.VectorType(SHORT, 2 * LANES)
+    left, right = (Value(writing.get().bitcast(each.broadcast().raw, halves)) for each in (pair, pairs))
+    even, odd = ([*range(first, 2 * LANES, 2)] for first in (0, 1))
+    if IS_X86:
+        products = left.int() * right.int()
+        return summed + (products.shuffled(even) + products.shuffled(odd))
+    summed += left.shuffled([0] * LANES).int() * right.shuffled(even).int()
+    return summed + left.shuffled([1] * LANES).int() * right.shuffled(odd).int()
+
+
+@Kernel
+def round_rows(
+    items: Items,
+    x: Floats,
+    whole: Ints,
+    units: Floats,
+    rows: Index,
+    width: Index,
+    block: Index,
+    stack: Index,
+    stride: Index,
+) -> None:
+    """An item is a panel. `stack` and `stride` are the distances between matrices and between rows."""
+    panels, blocks = ceiling(rows, LANES), ceiling(width, block)
+    peaks, squares, scales = Floats.on_stack(LANES), Ints.on_stack(LANES), Floats.on_stack(LANES)
+    rounded = Shorts.on_stack(LANES * BLOCK)
+    for item in items.each():
+        top = item % panels * LANES
+        height = (rows - top).minimum(LANES)
+        for number in loop(0, blocks):
+            corner = x + (item // panels * stack + top * stride + number * block)
+            count = (width - number * block).minimum(block)
+            peaks[ALL], squares[ALL] = 0, 0
+            for row in loop(0, height):
+                peaks[row] = peak_of(corner + row * stride, count)
+            scales[ALL] = formulas.coarse_scale(peaks[ALL])
+            for row in loop(0, height):
+                squares[row] = squares_of(corner + row * stride, count, scales[row])
+            scales[ALL], units[Span((item * blocks + number) * LANES)] = formulas.block_scale(
+                peaks[ALL], squares[ALL]
+            )
+            for row in loop(0, height):
+                source, scale = corner + row * stride, scales[row]
+                for at in lanes(count):
+                    # A whole vector, so that an odd row ends with a zero.
+                    rounded[Span(row * BLOCK + at.start)] = (source[at] * scale).round().int().short()
+            panel = whole + (item * ceiling(width, 2) + number * block // 2) * LANES
+            for pair in loop(0, ceiling(count, 2)):
+                for lane in range(LANES):
+                    panel[pair * LANES + lane] = Ints(rounded.raw)[pair + lane * BLOCK // 2]
+
+
+@Kernel
+def round_columns(
+    items: Items,
+    x: Floats,
+    whole: Ints,
+    units: Floats,
+    rows: Index,
+    width: Index,
+    block: Index,
+    stack: Index,
+    stride: Index,
+) -> None:
+    """As `round_rows`, for a transposed matrix: `stride` is the distance between its columns."""
+    panels, blocks = ceiling(rows, LANES), ceiling(width, block)
+    held = Floats.on_stack(LANES * (BLOCK + 1))
+    for number in loop(0, blocks):
+        count = (width - number * block).minimum(block)
+        for item in items.each():
+            top = item % panels * LANES
+            corner = x + (item // panels * stack + number * block * stride + top)
+            inside = Span(0, ALL.places < narrow(rows - top))
+            peak, squares = filled(0, FLOAT), filled(0, INT)
+            for at in loop(0, count):
+                (corner + (at * stride + 2 * LANES)).prefetch()
+                held[Span(at * LANES)] = column = (corner + at * stride)[inside]
+                peak.value = peak.value.maximum(column.abs())
+            held[Span(count * LANES)] = 0
+            coarse = formulas.coarse_scale(peak.value)
+            for at in loop(0, count):
+                squares.value += formulas.coarse_square(held[Span(at * LANES)], coarse)
+            scale, units[Span((item * blocks + number) * LANES)] = formulas.block_scale(
+                peak.value, squares.value
+            )
+            panel = whole + (item * ceiling(width, 2) + number * block // 2) * LANES
+            for pair in loop(0, ceiling(count, 2)):
+                first, second = ((held[Span((2 * pair + at) * LANES)] * scale).round().int() for at in (0, 1))
+                panel[Span(pair * LANES)] = paired(first, second)
+
+
+@Kernel
+def product(
+    items: Items,
+    left: Ints,
+    left_units: Floats,
+    right: Ints,
+    right_units: Floats,
+    out: Floats,
+    onto: Floats,
+    onto_stride: Index,
+    rows: Index,
+    columns: Index,
+    width: Index,
+    block: Index,
+) -> None:
+    """An item is a panel of the right operand. A negative `onto_stride` means that nothing is added."""
+    # As many rows as the processor has registers for.
+    together = 8 if "+avx512bw" in target()[1] else 4
+    left_panels, right_panels = ceiling(rows, LANES), ceiling(columns, LANES)
+    pairs, blocks = ceiling(width, 2), ceiling(width, block)
+    group, totals = ceiling(index(CACHED_PAIRS), pairs), Floats.on_stack(LANES * LANES)
+    for first in loop(0, left_panels, group):
+        for item in items.each():
+            matrix, column = item // right_panels, item % right_panels * LANES
+            for panel in loop(first, (first + group).minimum(left_panels)):
+                own, height = matrix * left_panels + panel, (rows - panel * LANES).minimum(LANES)
+                for lane in range(LANES):
+                    totals[Span(lane * LANES)] = 0
+                for number in loop(0, blocks):
+                    start = number * block // 2
+                    a, b = left + (own * pairs + start) * LANES, right + (item * pairs + start) * LANES
+                    count = (pairs - start).minimum(block // 2)
+                    for top in loop(0, height, together):
+                        # Each group of rows fetches its own stretch of the weights that come next.
+                        ahead = BLOCK // 2 * LANES + top * 8 * LANES
+                        sums = dot_products(
+                            [a + (top + at) for at in range(together)], LANES, b, count, ahead
+                        )
+                        units = right_units[Span((item * blocks + number) * LANES)]
+                        for at, summed in enumerate(sums):
+                            unit = left_units[(own * blocks + number) * LANES + top + at]
+                            totals[Span((top + at) * LANES)] += summed * unit * units
+                for place in lanes((columns - column).minimum(LANES)):
+                    for row in loop(0, height):
+                        total, below = totals + row * LANES, panel * LANES + row
+                        with when(onto_stride >= 0):
+                            total[ALL] += (onto + (below * onto_stride + column))[place]
+                        (out + ((matrix * rows + below) * columns + column))[place] = formulas.bounded(
+                            total[ALL]
+                        )

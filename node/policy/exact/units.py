@@ -1,0 +1,82 @@
+"""Cuts a batch into units, and a unit into micro-batches, by the manifest and the batch alone."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from dgrpo.node.grpo.advantages import EPSILON
+from dgrpo.node.policy.exact.layout import Indices, Layout, Text, Tree, shared_length
+from dgrpo.node.policy.groups import Group
+from dgrpo.node.policy.lessons import Copy
+from dgrpo.node.policy.model import Tokens
+from dgrpo.node.swarm.training_settings import GrpoSettings
+
+# A round with more groups than this has several in each unit.
+MOST_UNITS = 32
+
+
+class Distinct(NamedTuple):
+    """A completion, which is computed once however often it was sampled."""
+
+    prompt: Tokens
+    completion: Tokens
+    advantage: float
+    copies: list[Copy]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    completions: list[Distinct]
+    layout: Layout
+    # For each of their tokens, the place in the layout that predicts it.
+    places_T: Indices
+
+
+def units_of(batch: Sequence[Group], settings: GrpoSettings, device: torch.device) -> list[list[MicroBatch]]:
+    """Leaves out the units that add nothing to the gradient."""
+    size = -(-settings.prompts // MOST_UNITS)
+    units: dict[int, dict[tuple[Tokens, Tokens, float], list[Copy]]] = {}
+    for place, group in enumerate(batch):
+        if not (group.has_signal or settings.kl):
+            continue
+        unit = units.setdefault((place if group.place is None else group.place) // size, {})
+        for at, advantage in enumerate(advantages(group.rewards, scaled=settings.objective != "dr_grpo")):
+            unit.setdefault((group.prompt, group.completions[at], advantage), []).append(Copy.of(group, at))
+    return [
+        _micro_batches(
+            [Distinct(*key, unit[key]) for key in sorted(unit)], settings.micro_batch_tokens, device
+        )
+        for unit in units.values()
+    ]
+
+
+def advantages(rewards: Sequence[float], *, scaled: bool) -> list[float]:
+    if len(set(rewards)) < 2:
+        return [0.0] * len(rewards)
+    mean = math.fsum(rewards) / len(rewards)
+    gaps = [each - mean for each in rewards]
+    spread = math.sqrt(math.fsum(each * each for each in gaps) / (len(gaps) - 1))
+    return [each / (spread + EPSILON) for each in gaps] if scaled else gaps
+
+
+def _micro_batches(completions: list[Distinct], most: int, device: torch.device) -> list[MicroBatch]:
+    """Each text adds the tokens after the beginning that it shares with the one before."""
+    cuts: list[tuple[list[Distinct], Tree, list[Indices]]] = []
+    before = Text()
+    for each in completions:
+        # The last token predicts nothing.
+        text = each.prompt + each.completion[:-1]
+        if not cuts or len(cuts[-1][1]) + len(text) - shared_length(text, before.tokens) > most:
+            cuts.append(([], Tree(), []))
+            before = Text()
+        own, tree, places = cuts[-1]
+        before = tree.add(text, before)
+        own.append(each)
+        places.append(before.path[len(each.prompt) - 1 :])
+    return [
+        MicroBatch(own, Layout.of(device, tree.parts), np.concatenate(places)) for own, tree, places in cuts
+    ]

@@ -1,0 +1,64 @@
+"""Finds out, before a node takes part, whether its machine computes as the founder's did."""
+
+import logging
+import os
+from dataclasses import replace
+
+import torch
+
+from dgrpo.node.errors import InputError
+from dgrpo.node.policy.trial import trial_digest
+from dgrpo.node.round.trainer import Trainer
+from dgrpo.node.store.local import Local
+from dgrpo.node.swarm.genesis import MAX_THREADS, Genesis, Trial
+
+log = logging.getLogger(__name__)
+
+
+def founding_trial(trainer: Trainer) -> Trial | None:
+    """Call it, like `difference`, on the thread that computes, while the trainer holds the base model."""
+    if trainer.manifest.heterogeneous:
+        return None
+    threads = 0 if trainer.model.exact else min(torch.get_num_threads(), MAX_THREADS)
+    return Trial(trial_digest(trainer.model, trainer.manifest), threads)
+
+
+def with_founders_threads(local: Local, genesis: Genesis) -> Local:
+    """In native arithmetic the thread count changes the bits, so the founder's is the default."""
+    if local.threads or not (genesis.trial and genesis.trial.threads):
+        return local
+    # With slack, the same bits are not worth more threads than there are cores.
+    most = (os.cpu_count() or 1) if genesis.manifest.slack else MAX_THREADS
+    return replace(local, threads=min(genesis.trial.threads, most))
+
+
+def difference(trainer: Trainer, genesis: Genesis) -> tuple[str, str] | None:
+    """Returns how this machine fails the founder's trial, if it does, and the remedies."""
+    if not (trial := genesis.trial) or trial_digest(trainer.model, trainer.manifest) == trial.digest:
+        return None
+    if trainer.model.exact:
+        return (
+            "this machine does not reproduce the founder's trial of the model in exact arithmetic",
+            "try DGRPO_KERNELS=plain, --device cpu or the founder's release of dgrpo, and report the fault",
+        )
+    threads = f"use --threads {trial.threads}, " if trial.threads not in (0, torch.get_num_threads()) else ""
+    return (
+        "this machine rounds differently from the founder's, and the swarm's arithmetic is native",
+        f"{threads}use the founder's kind of --device, processor and torch, or have the founder run "
+        "`dgrpo-node fork` with --set arithmetic=exact, or with the slack that `calibrate` recommends",
+    )
+
+
+def require_likeness(trainer: Trainer, genesis: Genesis, *, joining: bool) -> None:
+    if not (found := difference(trainer, genesis)):
+        return
+    cause, remedies = found
+    if genesis.manifest.slack:
+        log.info("%s; its slack of %g has to cover that", cause, genesis.manifest.slack)
+    elif trainer.model.exact:
+        raise InputError(f"{cause}; {remedies}")
+    elif joining:
+        raise InputError(f"{cause} with no slack, so this node would be evicted; {remedies}")
+    else:
+        # The members may all have changed their software alike, or this one may be alone.
+        log.warning("%s with no slack; unless the other members now round alike, %s", cause, remedies)
