@@ -42,8 +42,8 @@ Worker.run = lambda self, *given, run=Worker.run, **named: run(self, slowly, *gi
 """
 
 
-def run(*arguments, timeout=PATIENCE, **options):
-    command = [COMMAND, *map(str, arguments)]
+def run(*arguments, timeout=PATIENCE, prefix=(), **options):
+    command = [*prefix, COMMAND, *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=timeout, **options)
 
 

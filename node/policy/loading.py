@@ -89,7 +89,7 @@ def fall_back_to_native(manifest: Manifest, cause: str) -> None:
     else:
         log.warning(
             "exact arithmetic does not cover %s, so this model trains in native arithmetic: every member "
-            "needs the same kind of processor, libraries and thread count, or else the swarm needs some slack",
+            "needs the same kind of processor, libraries and thread count, or the swarm needs some slack",
             cause,
         )
 

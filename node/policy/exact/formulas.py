@@ -4,6 +4,7 @@ Each operation is rounded on its own, in the order written. They take torch tens
 `cpu.jit`, which have the same methods.
 """
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -121,18 +122,25 @@ def gated_backward(
     gate: Number, up: Number, gradient: Number, activation: Activation
 ) -> tuple[Number, Number]:
     """Returns the gradients of `gate` and of `up`."""
-    sigmoid, near, cubic_part = _sigmoid(gate, activation)
-    slope = sigmoid + near * (sigmoid * (1.0 - sigmoid)) * (cubic_part * 3.0 + activation.linear)
-    return bounded(gradient * up * slope.hardshrink(LEAST)), bounded(gate * sigmoid * gradient)
+    sigmoid, slope = _sigmoid(gate, activation)
+    return bounded(gradient * up * slope()), bounded(gate * sigmoid * gradient)
 
 
-def _sigmoid(gate: Number, activation: Activation) -> tuple[Number, Number, Number]:
+def _sigmoid(gate: Number, activation: Activation) -> tuple[Number, Callable[[], Number]]:
+    """Returns the activation's sigmoid, and what computes the activation's slope."""
     near = gate.clamp(-32.0, 32.0)
     cubic_part = near * near * activation.cubic
     argument = near * (cubic_part + activation.linear)
     small = exp(0.0 - argument.abs())
     large = reciprocal(small + 1.0)
-    return (small * large).where(argument < 0.0, large), near, cubic_part
+    sigmoid = (small * large).where(argument < 0.0, large)
+
+    def slope() -> Number:
+        # The middle factor is sigmoid * (1 - sigmoid), without the cancellation.
+        rising = near * (small * large * large) * (cubic_part * 3.0 + activation.linear)
+        return (sigmoid + rising).hardshrink(LEAST)
+
+    return sigmoid, slope
 
 
 def on_grid(gradient: Number, scale: Number, limit: Number) -> Number:

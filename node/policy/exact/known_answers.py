@@ -18,7 +18,7 @@ RECORDED = {
     "norm": "a6469bd5c4b0",
     "norm_backward": "1825d813d2c7",
     "rotate": "240d1ffa993b",
-    "gate": "913aa2bdccc5",
+    "gate": "760fa4879a72",
     "attend": "5c794a9f9a25",
     "softmax_backward": "78bf6b8e10f6",
     "logits": "271a3e15b7f8",

@@ -125,7 +125,7 @@ def sigmoid_of(gate: tensor, linear: tensor, cubic: tensor) -> tuple[tensor, ten
     small = exp(0.0 - tl.abs(argument))
     large = reciprocal(small + 1.0)
     sigmoid = tl.where(argument < 0.0, small * large, large)
-    return sigmoid, shrink(sigmoid + near * (sigmoid * (1.0 - sigmoid)) * (cubic_part * 3.0 + linear), LEAST)
+    return sigmoid, shrink(sigmoid + near * (small * large * large) * (cubic_part * 3.0 + linear), LEAST)
 
 
 @triton.jit
