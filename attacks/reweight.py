@@ -21,8 +21,7 @@ if TYPE_CHECKING:
 
 
 class Reweight(WithoutPayload):
-    # With no slack, importance weights are 1 and there is nothing to gain.
-    drill: ClassVar[Mapping[str, Any]] = {"grpo.tis": 3.0, "slack": 0.01, "grpo.lr": 3e-4, "rounds": 60}
+    drill: ClassVar[Mapping[str, Any]] = {"grpo.tis": 3.0, "grpo.lr": 3e-4, "rounds": 60}
     succeeds_with = "--set check_logprobs=false"
 
     def __init__(self, manifest: Manifest, task: Task) -> None:

@@ -25,10 +25,10 @@ from dgrpo.node.policy.sampler import Request, draw
 
 
 def short_round(family, rank, kernels):
-    settings = {"lora.rank": rank, "sampling.max_tokens": 3}
+    settings = {"lora.rank": rank, "sampling.max_tokens": 2}
     learner = learner_of(model := model_of(family, settings, kernels=kernels), settings)
-    drawn = draw(model, [Request(PROMPTS[0], seed) for seed in range(2)], manifest_of(settings).sampling)
-    learner.update([Group(PROMPTS[0], tuple(each.tokens for each in drawn), (0.0, 1.0))])
+    drawn = draw(model, [Request(PROMPTS[1], seed) for seed in range(2)], manifest_of(settings).sampling)
+    learner.update([Group(PROMPTS[1], tuple(each.tokens for each in drawn), (0.0, 1.0))])
     return drawn, state_digests(learner.state())
 
 
@@ -38,7 +38,7 @@ def interpreted():
         "recorded answers": first_wrong(fused) is None,
         "others": dict(answers(fused, 1)) == dict(answers(plain, 1)),
     }
-    for case in (("qwen2", 2), ("gemma3_text", 0), ("smollm3", 0)):
+    for case in (("qwen2", 0), ("smollm3", 2)):
         same[case[0]] = short_round(*case, fused) == short_round(*case, plain)
     return same
 

@@ -1,9 +1,10 @@
 """Short runs whose digests are recorded, so that every machine that makes them repeats the proof.
 
-As a program it prints them as JSON: exact_digests.py DEVICE [CASE ...]
+As a program it prints them as JSON, and fails if one is not as recorded: exact_digests.py DEVICE [CASE ...]
 """
 
 import json
+import platform
 import sys
 from functools import partial
 from hashlib import sha256
@@ -15,6 +16,7 @@ from exact_models import FAMILIES, learner_of, manifest_of, model_of, sampled_ba
 from dgrpo.node.lab.run import run_lab
 from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.policy.digests import state_digests
+from dgrpo.node.policy.exact.kernels import kernels_for
 from dgrpo.node.policy.trial import trial_digest
 from dgrpo.node.store.local import Local
 from dgrpo.node.swarm.manifest import Manifest
@@ -97,4 +99,11 @@ def recorded():
 
 if __name__ == "__main__":
     device, *names = sys.argv[1:]
-    print(json.dumps({name: CASES[name](device) for name in names or CASES}, indent=1))
+    print(
+        f"{platform.machine()}, torch {torch.__version__}, {kernels_for(torch.device(device)).name} kernels",
+        file=sys.stderr,
+    )
+    found = {name: CASES[name](device) for name in names or CASES}
+    print(json.dumps(found, indent=1))
+    if wrong := [name for name, digest in found.items() if digest != recorded().get(name)]:
+        sys.exit(f"these are not as recorded: {', '.join(wrong)}")

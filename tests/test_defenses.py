@@ -27,15 +27,18 @@ def batch_rewards(defenses, marks, settings=None):
 
 
 @pytest.mark.parametrize("name", ["text", "code"])
-def test_logit_objects_to_text_the_model_would_not_sample(name):
-    _, sent = attacked(name, {"topology": "horizontal", "defenses": ["logit"]})
+@pytest.mark.parametrize("arithmetic", ["exact", "native"])
+def test_logit_objects_to_text_the_model_would_not_sample(name, arithmetic):
+    _, sent = attacked(name, {"topology": "horizontal", "defenses": ["logit"], "arithmetic": arithmetic})
     assert {mark.objections for _, _, mark in sent} == {("logit",)}
 
 
 @pytest.mark.parametrize(
     "sampling", [{"sampling.top_k": 2}, {"sampling.top_p": 0.7, "sampling.temperature": 2.0}]
 )
-def test_logit_rejects_no_honest_completion_even_at_a_narrow_edge(sampling):
+@pytest.mark.parametrize("arithmetic", ["exact", "native"])
+def test_logit_rejects_no_honest_completion_even_at_a_narrow_edge(sampling, arithmetic):
+    sampling = sampling | {"arithmetic": arithmetic}
     result = lab_run({"defenses": ["logit"], "rounds": 3, "grpo.prompts": 16, "grpo.group": 12} | sampling)
     assert result.rejected["honest"] == 0
 

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from trainers import small_trainer
+from trainers import NATIVE, small_trainer
 
 from dgrpo.node.policy import engines
 from dgrpo.node.policy.drafting import settled
@@ -16,7 +16,7 @@ from dgrpo.node.swarm.deal import derived_seed
 
 @pytest.fixture(scope="module")
 def scene():
-    trainer = small_trainer({"sampling.max_tokens": 18})
+    trainer = small_trainer(NATIVE | {"sampling.max_tokens": 18})
     prompts = trainer.prompts([trainer.row(number // 4) for number in range(128)])
     requests = [Request(prompt, derived_seed(number)) for number, prompt in enumerate(prompts)]
     coarse, sampling = (

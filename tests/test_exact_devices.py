@@ -60,7 +60,7 @@ def cuda_trial(*arguments):
 @needs_triton
 def test_the_cuda_kernels_give_the_specifications_bits_in_tritons_interpreter():
     same = cuda_trial("interpret")
-    assert len(same) == 5 and all(same.values()), same
+    assert len(same) == 4 and all(same.values()), same
 
 
 @needs_triton

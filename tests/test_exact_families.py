@@ -1,5 +1,6 @@
 """What exact arithmetic promises of every family, on small models."""
 
+import numpy as np
 import pytest
 import torch
 from exact_models import (
@@ -15,14 +16,20 @@ from exact_models import (
     sampled_batch,
     save_model,
 )
+from trainers import NATIVE
 from transformers import AutoConfig
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.grpo.objective import kl_estimate
 from dgrpo.node.policy.decoders import decoder_for
 from dgrpo.node.policy.digests import state_digests
 from dgrpo.node.policy.exact import families
+from dgrpo.node.policy.exact.head import Scores
+from dgrpo.node.policy.exact.loss import Loss
 from dgrpo.node.policy.exact.plain import Kernels
+from dgrpo.node.policy.exact.units import units_of
 from dgrpo.node.policy.groups import Group
+from dgrpo.node.policy.lessons import Weighting, objective_of
 from dgrpo.node.policy.loading import load_model
 from dgrpo.node.policy.packing import Episode
 from dgrpo.node.policy.prefills import scoring_readouts
@@ -30,7 +37,6 @@ from dgrpo.node.policy.sampler import draw
 from dgrpo.node.policy.settings import Memory
 
 LEAN = Memory(activations=0, sampler_tokens=100, check_tokens=16)
-NATIVE = {"arithmetic": "native"}
 
 every_family = pytest.mark.parametrize("family", FAMILIES)
 torch.set_num_threads(1)
@@ -124,29 +130,60 @@ def test_every_tensors_gradient_agrees_with_float32s(family, rank):
     ] == []
 
 
+def uneven_batch():
+    """Its completions have unequal lengths, so that the ways to average differ, and one comes twice."""
+    batch = []
+    for group in sampled_batch(model_of("llama")):
+        cut = [each[: 3 + 3 * at] for at, each in enumerate(group.completions)]
+        batch.append(Group(group.prompt, (*cut, cut[0]), (*group.rewards, group.rewards[0])))
+    return batch
+
+
 @pytest.mark.parametrize(
     "settings",
     [
-        {"grpo.objective": "dapo", "grpo.kl": 0.5},
+        {"grpo.objective": "dapo"},
         {"grpo.objective": "dr_grpo", "sampling.temperature": 0.7},
-        {"grpo.objective": "gspo", "grpo.sequence_clip": 0.2, "grpo.sequence_clip_high": 0.2},
-        {"grpo.clip": 0.1, "grpo.max_grad_norm": 0.0},
-        {"grpo.min_probability": 0.004},
+        {"grpo.objective": "gspo", "grpo.max_grad_norm": 0.0},
+        {"grpo.min_probability": 0.001},
     ],
 )
-def test_each_objective_moves_the_weights_as_in_float32(settings):
-    settings, batch = settings | {"grpo.updates": 3, "grpo.lr": 2e-4}, sampled_batch(model_of("llama"))
-    # Of unequal lengths, so that the ways to average differ.
-    batch = [
-        Group(g.prompt, tuple(c[: 3 + 3 * at] for at, c in enumerate(g.completions)), g.rewards)
-        for g in batch
-    ]
+def test_each_objectives_gradient_and_figures_agree_with_float32s(settings):
+    batch = uneven_batch()
     (done, found), (truly, truth) = (first_moments("llama", settings | each, batch) for each in ({}, NATIVE))
-    assert done.loss == pytest.approx(truly.loss, rel=0.03)
-    assert abs(done.tokens.clipped_T.mean() - truly.tokens.clipped_T.mean()) < 0.02
+    assert done.loss == pytest.approx(truly.loss, abs=1e-6)
+    assert len(done.tokens.phi_T) == len(truly.tokens.phi_T)
+    assert (len(done.tokens.phi_T) < 99) == ("grpo.min_probability" in settings)
     for figure in ("entropies_T", "logit_gradients_T"):
         assert error(getattr(done.tokens, figure).norm(), getattr(truly.tokens, figure).norm()) < 0.01
-    assert error(*(torch.cat([each[name].flatten() for name in truth]) for each in (found, truth))) < 0.1
+    assert error(*(torch.cat([each[name].flatten() for name in truth]) for each in (found, truth))) < 0.02
+
+
+@pytest.mark.parametrize("objective", ["grpo", "dapo", "dr_grpo", "gspo"])
+def test_a_later_updates_slopes_are_autograds(objective):
+    """On the same log-probabilities, since any rounding flips a token that is on the edge of a clip."""
+    clips = {"grpo.sequence_clip": 0.05, "grpo.sequence_clip_high": 0.05}
+    settings = manifest_of({"grpo.objective": objective, "grpo.kl": 0.3} | clips).grpo
+    ((micro,),) = units_of(uneven_batch()[:1], settings, CPU)
+    loss, own = Loss(micro.completions, settings, Weighting(), 12, 0), objective_of(settings)
+    old, new, reference = (
+        torch.randn(3, 30, dtype=torch.float64, generator=torch.Generator().manual_seed(1)) / 4 - 2
+    )
+    loss.reference_T = reference.numpy()
+    for logprobs in (old.numpy(), new.numpy()):
+        loss.begin_update(logprobs if loss.needs_logprobs else None)
+        slopes = loss.slopes(slice(0, 30), Scores(logprobs, np.exp(logprobs), *np.ones((3, 30)), None))
+
+    lengths, counts = (
+        torch.tensor(loss.lengths_S),
+        torch.tensor([len(each.copies) for each in micro.completions]),
+    )
+    advantages = torch.tensor([each.advantage for each in micro.completions]).repeat_interleave(lengths)
+    ratios = own.ratios(new.requires_grad_(), old, lengths)
+    terms = own.losses(ratios, advantages, torch.ones(30)) + 0.3 * kl_estimate(new, reference)
+    (truth := (terms * own.shares(lengths, counts, 1, 12, 12)).sum()).backward()
+    assert 0 < own.clips(ratios, advantages).sum() < 30 and counts.max() == 2
+    assert np.allclose(slopes, new.grad, 1e-5, 1e-7) and loss.total() == pytest.approx(truth.item(), rel=1e-5)
 
 
 @torch.no_grad()

@@ -44,9 +44,10 @@ def home(trained, tmp_path):
 
 
 def node_logits(home, settings):
+    """Of the node's weights, in plain float32."""
     trainer = small_trainer(settings)
     resuming.restore(trainer, home.checkpoint_file, load_checkpoint(home.checkpoint_file).swarm)
-    return trainer.model.next_logits(PROMPT)
+    return logits(trainer.model.network)
 
 
 def logits(network):
@@ -140,7 +141,7 @@ def test_other_models_load_with_the_nodes_logits(cli, tmp_path, monkeypatch, arc
     settings = settings | {"model.name": str(tmp_path / "base"), "sampling.max_tokens": 6}
     home = train(tmp_path / "home", 1, settings)
     wanted = node_logits(home, settings)
-    assert not torch.allclose(wanted, small_trainer(settings).model.next_logits(PROMPT), atol=1e-3)
+    assert not torch.allclose(wanted, logits(small_trainer(settings).model.network), atol=1e-3)
 
     answer(cli, "export", "merged", "--round", 1)
     merged, found = AutoModelForCausalLM.from_pretrained(tmp_path / "merged", output_loading_info=True)
@@ -156,6 +157,28 @@ def test_other_models_load_with_the_nodes_logits(cli, tmp_path, monkeypatch, arc
             logits(follow_the_card(tmp_path / "adapter", monkeypatch)["model"]), wanted, atol=1e-5
         )
         assert measured(home)[1].model_dump().items() <= answer(cli, "eval", "--model", "adapter").items()
+
+
+@pytest.mark.parametrize("model", ["tiny", "tiny-moe"])
+def test_an_exact_swarms_adapters_are_exported_with_its_very_logits(cli, tmp_path, model):
+    settings = LORA | {"model.name": model, "grpo.group": 12}
+    home, trainer = train(tmp_path / "home", 2, settings), small_trainer(settings)
+    before = trainer.model.next_logits(PROMPT)
+    resuming.restore(trainer, home.checkpoint_file, load_checkpoint(home.checkpoint_file).swarm)
+    answer(cli, "export", "merged", "--round", 2)
+    merged = small_trainer({"model.name": str(tmp_path / "merged")}).model
+    assert torch.equal(merged.next_logits(PROMPT), trainer.model.next_logits(PROMPT))
+    assert not torch.allclose(before, merged.next_logits(PROMPT), atol=1e-2)
+    assert torch.allclose(logits(merged.network), node_logits(home, settings), atol=1e-3)
+    answer(cli, "export", "adapter", "--round", 2, "--adapter")
+    for name in ("merged", "adapter"):
+        assert measured(home)[2].model_dump().items() <= answer(cli, "eval", "--model", name).items()
+
+
+def test_a_fork_of_an_exact_swarm_is_native_if_it_is_given_slack(cli, home, tmp_path):
+    for name, flags, arithmetic in (("same", [], "exact"), ("loose", ["--set", "slack=0.1"], "native")):
+        assert cli("fork", "--into", name, *flags)[0] == 0
+        assert answer(cli, "export", f"{name}-model", "--home", name)["settings"]["arithmetic"] == arithmetic
 
 
 def test_a_fork_and_a_heterogeneous_member_export_their_own_weights(cli, home, tmp_path):

@@ -11,6 +11,7 @@ from trainers import ARCHITECTURES, random_model, small_trainer
 
 from dgrpo.node.errors import Halt
 from dgrpo.node.policy import decoders, prefills, readout, shortcuts
+from dgrpo.node.policy.exact.transformer import Layer
 from dgrpo.node.policy.groups import Group
 from dgrpo.node.policy.native_learner import NativeLearner
 from dgrpo.node.policy.rereading import Claim, deviations
@@ -130,13 +131,16 @@ def test_a_float16_gradient_that_overflows_is_computed_again_with_less_scale():
     assert (done.steps, done.skipped_steps, len(passes)) == (1, 0, 2)
 
 
-def test_running_out_of_memory_names_the_local_setting_to_change():
-    trainer = small_trainer()
+@pytest.mark.parametrize("arithmetic", ["exact", "native"])
+def test_running_out_of_memory_names_the_local_setting_to_change(arithmetic, monkeypatch):
+    def too_much(*_):
+        return torch.empty(2**60, dtype=torch.uint8)
+
+    trainer = small_trainer({"arithmetic": arithmetic})
     (share,) = deal(trainer.manifest, 1, 10, ["me"]).values()
     body = encode_contribution(contribute(trainer, share))
-    trainer.model.network.get_input_embeddings().register_forward_hook(
-        lambda *_: torch.empty(2**60, dtype=torch.uint8)
-    )
+    trainer.model.network.get_input_embeddings().register_forward_hook(too_much)
+    monkeypatch.setattr(Layer, "__call__", too_much)
     with pytest.raises(Halt, match="out of memory while sampling; lower --memory sampler_tokens=32768"):
         contribute(trainer, share)
     with pytest.raises(Halt, match="checking a contribution; lower --memory check_tokens=2048"):

@@ -5,12 +5,12 @@ import torch
 from nodes import SMALL, run_json, set_flags, train_together
 from peft import PeftModel
 from test_learner import plain_loss, random_batch
-from trainers import lab_run, small_manifest, small_trainer, tiny_model
+from trainers import NATIVE, lab_run, small_manifest, small_trainer, tiny_model
 
 from dgrpo.node.policy import shortcuts
-from dgrpo.node.policy.native_learner import NativeLearner
 from dgrpo.node.policy.loading import load_model
 from dgrpo.node.policy.lora import save_adapters
+from dgrpo.node.policy.native_learner import NativeLearner
 from dgrpo.node.round import resuming
 
 LORA = {"lora.rank": 4, "grpo.lr": 1e-3}
@@ -19,7 +19,9 @@ PROMPT = (5, 6, 7)
 
 def test_only_adapters_train_and_their_gradient_is_the_plain_one():
     trainer, batch = (
-        small_trainer(LORA | {"grpo.kl": 0.1, "grpo.max_grad_norm": 0.0, "sampling.temperature": 0.8}),
+        small_trainer(
+            NATIVE | LORA | {"grpo.kl": 0.1, "grpo.max_grad_norm": 0.0, "sampling.temperature": 0.8}
+        ),
         random_batch(),
     )
     base, gradients = tiny_model().network, {}
@@ -54,8 +56,10 @@ def test_it_learns_and_every_roster_ends_on_the_same_adapters():
     assert len({lab_run(LORA | {"rounds": 3}, nodes=nodes).nodes[0].weights_digest for nodes in (1, 3)}) == 1
 
 
-def test_a_checkpoint_holds_only_adapters_and_peft_reads_them(tmp_path):
-    first, second = (small_trainer(LORA | {"lora.targets": ["q_proj", "v_proj"]}) for _ in range(2))
+@pytest.mark.parametrize("arithmetic", ["exact", "native"])
+def test_a_checkpoint_holds_only_adapters_and_peft_reads_them(tmp_path, arithmetic):
+    settings = LORA | {"lora.targets": ["q_proj", "v_proj"], "arithmetic": arithmetic}
+    first, second = (small_trainer(settings) for _ in range(2))
     first.learner.update(random_batch())
     resuming.save(first, tmp_path / "checkpoint", b"swarm", 1)
     assert (tmp_path / "checkpoint").stat().st_size < 60_000
@@ -67,7 +71,7 @@ def test_a_checkpoint_holds_only_adapters_and_peft_reads_them(tmp_path):
     save_adapters(first.model.network, tmp_path)
     merged = PeftModel.from_pretrained(tiny_model().network, tmp_path).merge_and_unload()
     logits = merged(torch.tensor([PROMPT])).logits[0, -1]
-    assert torch.allclose(logits, first.model.next_logits(PROMPT), atol=1e-4)
+    assert torch.allclose(logits, first.model.network(torch.tensor([PROMPT])).logits[0, -1], atol=1e-4)
     assert not torch.allclose(logits, tiny_model().next_logits(PROMPT), atol=1e-2)
 
 
@@ -77,7 +81,7 @@ def test_frozen_weights_are_held_in_bfloat16_only_where_that_loses_nothing(tmp_p
     published.tokenizer.save_pretrained(tmp_path)
     manifest = small_manifest(LORA | {"grpo.precision": "bfloat16"})
     halved, whole = (
-        load_model(tmp_path, torch.device("cpu"), each) for each in (manifest, small_manifest(LORA))
+        load_model(tmp_path, torch.device("cpu"), each) for each in (manifest, small_manifest(NATIVE | LORA))
     )
     sizes = [sum(each.nbytes for each in model.network.parameters()) for model in (halved, whole)]
     assert sizes[0] < 0.7 * sizes[1]
@@ -93,7 +97,7 @@ def test_frozen_weights_are_held_in_bfloat16_only_where_that_loses_nothing(tmp_p
 def test_adapters_cost_a_model_none_of_its_shortcuts(monkeypatch):
     monkeypatch.setattr(shortcuts, "LAYOUT_WIDTH", 0)
     monkeypatch.setattr(shortcuts, "SPLIT_VOCABULARY", 0)
-    plain, adapted = small_trainer().model, small_trainer(LORA).model
+    plain, adapted = small_trainer(NATIVE).model, small_trainer(NATIVE | LORA).model
     assert adapted.takes_layouts and adapted.splits_head and adapted.prepacks == plain.prepacks
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 from test_learner import gradient_of, plain_loss, record_steps
 from tokenizers import Tokenizer, decoders, models
-from trainers import small_trainer
+from trainers import NATIVE, small_trainer
 from transformers import PreTrainedTokenizerFast
 
 from dgrpo.node.round.batching import Pass, accepted_entries, build_batch
@@ -109,7 +109,9 @@ def test_a_false_reward_is_seen_and_an_abstention_only_where_seeds_are_checked(h
 
 
 def test_dropping_half_leaves_the_rest_undiluted_and_dropping_all_takes_no_step():
-    trainer = small_trainer({"grpo.group": 8, "sampling.temperature": 0.8, "grpo.max_grad_norm": 0.0})
+    trainer = small_trainer(
+        NATIVE | {"grpo.group": 8, "sampling.temperature": 0.8, "grpo.max_grad_norm": 0.0}
+    )
     dealt, outcomes, bodies = sampled_round(trainer)
     del outcomes["b"]
     rest = build_batch(trainer, accepted_entries(trainer, [Pass(dealt, outcomes, bodies)]))

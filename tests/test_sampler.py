@@ -13,7 +13,7 @@ from scipy.stats import chisquare
 from tokenizers.processors import TemplateProcessing
 from trainers import ARCHITECTURES, random_model, small_trainer, tiny_model
 
-from dgrpo.node.policy import decoders, sampler
+from dgrpo.node.policy import decoders, margins
 from dgrpo.node.policy.choice import choose
 from dgrpo.node.policy.noise import gumbel_noise
 from dgrpo.node.policy.sampler import Request, sample
@@ -110,7 +110,7 @@ def test_near_ties_make_the_tokens_proof_against_rounding(monkeypatch):
 
     monkeypatch.setattr(decoders, "CachedDecoder", Rounding)
     assert sample(model, requests, sampling) == exact
-    monkeypatch.setattr(sampler, "choose", lambda *given: (choose(*given).tokens_R, np.zeros(0, dtype=bool)))
+    monkeypatch.setattr(margins, "choose", lambda *given: (choose(*given).tokens_R, np.zeros(0, dtype=bool)))
     assert sample(model, requests, sampling) != exact
 
 

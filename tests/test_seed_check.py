@@ -43,9 +43,9 @@ def honest_claims(model, prompts, sampling):
     return [Claim(each.prompt, tokens, each.seed) for each, tokens in zip(requests, made, strict=True)]
 
 
-@pytest.fixture(scope="module")
-def honest():
-    return sampled_share()
+@pytest.fixture(scope="module", params=["exact", "native"])
+def honest(request):
+    return sampled_share({"arithmetic": request.param})
 
 
 def test_any_one_changed_token_voids_the_whole_share_and_is_named(honest):
@@ -79,10 +79,11 @@ def test_other_rows_are_refused_even_where_prompts_may_be_chosen():
     assert examined(trainer, share, chosen)[0] == "shape"
 
 
-def test_a_block_is_false_only_if_it_accepts_what_is_far_beyond_the_slack():
+@pytest.mark.parametrize("arithmetic", ["exact", "native"])
+def test_a_block_is_false_only_if_it_accepts_what_no_rounding_explains(arithmetic):
     # Hot, since the first token is otherwise never a close call.
     settings = {"sampling.max_tokens": 1, "sampling.temperature": 3.0, "grpo.prompts": 100}
-    trainer, share, completions = sampled_share(settings)
+    trainer, share, completions = sampled_share(settings | {"arithmetic": arithmetic})
     accepted = examine(trainer, share, encode_contribution(completions))
     prompts = trainer.prompts([trainer.row(slot.row) for slot in share])
     claims = [Claim(prompts[at], completions[at].tokens, slot.seed) for at, slot in enumerate(share)]
@@ -94,7 +95,9 @@ def test_a_block_is_false_only_if_it_accepts_what_is_far_beyond_the_slack():
     at, _, token = next(alternatives(trainer.model, claims, trainer.manifest.sampling, 0.04))
     near, far = with_token(at, token), with_token(at, trainer.model.stop_tokens[0])
     assert [examined(trainer, share, each)[0] for each in (near, far)] == ["seed", "seed"]
-    assert falsehood(trainer, "a", share, encode_contribution(near), accepted) is None
+    assert bool(falsehood(trainer, "a", share, encode_contribution(near), accepted)) == (
+        arithmetic == "exact"
+    )
     assert "fails the seed check" in falsehood(trainer, "a", share, encode_contribution(far), accepted)
 
 
@@ -110,11 +113,12 @@ def test_any_architecture_passes_its_own_samples_and_no_other_seeds(architecture
     assert {each.claim for each in deviations(model, reseeded, sampling, 0)} == set(range(len(reseeded)))
 
 
-def test_a_long_prompt_is_read_again_after_an_update():
-    trainer = small_trainer({"grpo.lr": 0.01})
+@pytest.mark.parametrize("arithmetic", ["exact", "native"])
+def test_a_long_prompt_is_read_again_after_an_update(arithmetic):
+    trainer = small_trainer({"grpo.lr": 0.01, "arithmetic": arithmetic})
     model, sampling, prompts = trainer.model, trainer.manifest.sampling, [tuple(range(20, 90))] * 8
     assert not list(deviations(model, honest_claims(model, prompts, sampling), sampling, 0))
-    assert model.prefills
+    assert model.exact.first_free == 70 if model.exact else model.prefills
     claims = honest_claims(model, prompts, sampling)
     trainer.learner.update([Group(prompts[0], tuple(each.completion for each in claims), (1.0, 0.0) * 4)])
     assert not list(deviations(model, honest_claims(model, prompts, sampling), sampling, 0))

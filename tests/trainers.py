@@ -28,6 +28,8 @@ ARCHITECTURES = {
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
 
+NATIVE = {"arithmetic": "native"}
+
 torch.set_num_threads(1)
 
 
