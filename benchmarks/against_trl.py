@@ -1,11 +1,14 @@
 """dgrpo's round beside a step of TRL's `GRPOTrainer`, each in its own process. It needs the extra `bench`.
 
+`speedup` is of the default arithmetic against TRL's defaults. Native arithmetic, and TRL without its gradient
+checkpointing, are timed beside them.
+
 python benchmarks/against_trl.py --data FILE [--short-prompts --set sampling.max_tokens=256] [--json]
 """
 
 import json
 import sys
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -14,7 +17,8 @@ from typing import Annotated, Any
 
 import torch
 import typer
-from contest import Contest, apart
+from contest import Contest, Showing, apart
+from gradients import relative_error
 from typer import Option
 
 from dgrpo.node.cli import options
@@ -29,25 +33,34 @@ HALF_PRECISION_SLACK = 0.5
 SHARED_GSM8K = Path(__file__).resolve().parents[2] / "shared/data/gsm8k/train.jsonl"
 
 
-def gradient_difference(folder: Path) -> float:
-    """The norm of the difference, over that of TRL's gradient."""
-    ours, theirs = (torch.load(folder / side, "cpu", mmap=True) for side in ("dgrpo", "trl"))
-    gaps = torch.stack([(ours[name] - each).double().norm() for name, each in theirs.items()])
-    return float(gaps.norm() / torch.stack([each.double().norm() for each in theirs.values()]).norm())
+SIDES = {
+    "dgrpo": "dgrpo",
+    "native": "dgrpo, native",
+    "trl": "TRL",
+    "trl_without_checkpointing": "TRL, no checkpointing",
+}
 
 
 def compare(contest: Contest, short_prompts: bool) -> dict[str, Any]:
-    ours, seed_check, chats, first_batch = apart("dgrpo_side", contest, short_prompts)
-    theirs = apart("trl_side", contest, chats, first_batch)
-    assert ours.tokens_sampled == theirs.tokens_sampled
+    native = contest.manifest.changed({"arithmetic": "native"})
+    if contest.local.engine == Engine.VLLM:
+        native = native.changed({"slack": native.slack or HALF_PRECISION_SLACK})
+    ours, theirs, seed_check, difference = _pair(contest, short_prompts, checkpointing=True)
+    in_native, unchecked, _, native_difference = _pair(
+        replace(contest, manifest=native), short_prompts, checkpointing=False
+    )
     return {
         "speedup": theirs.seconds / ours.seconds,
         "memory_ratio": ours.peak_megabytes / theirs.peak_megabytes,
-        "gradient_difference": gradient_difference(contest.folder),
+        "gradient_difference": difference,
         "seed_check_seconds": seed_check,
         "speedup_with_seed_check": theirs.seconds / (ours.seconds + seed_check),
-        "dgrpo": asdict(ours),
-        "trl": asdict(theirs),
+        "speedup_without_checkpointing": unchecked.seconds / ours.seconds,
+        "time_against_native": ours.seconds / in_native.seconds,
+        "native_speedup": theirs.seconds / in_native.seconds,
+        "native_gradient_difference": native_difference,
+        **dict(zip(SIDES, map(asdict, (ours, in_native, theirs, unchecked)), strict=True)),
+        "arithmetic": ours.arithmetic,
         "trl_version": version("trl"),
         "device": contest.local.device,
         "engine": contest.local.engine,
@@ -55,18 +68,28 @@ def compare(contest: Contest, short_prompts: bool) -> dict[str, Any]:
     }
 
 
+def _pair(
+    contest: Contest, short_prompts: bool, *, checkpointing: bool
+) -> tuple[Showing, Showing, float, float]:
+    """Also returns the seed check's seconds, and how far the gradients are apart on dgrpo's first batch."""
+    ours, seed_check, chats, first_batch = apart("dgrpo_side", contest, short_prompts)
+    theirs = apart("trl_side", contest, chats, first_batch, checkpointing)
+    assert ours.tokens_sampled == theirs.tokens_sampled
+    gradients = (torch.load(contest.folder / side, "cpu", mmap=True) for side in ("dgrpo", "trl"))
+    return ours, theirs, seed_check, relative_error(*gradients)
+
+
 def show(result: dict[str, Any]) -> None:
-    for side in ("dgrpo", "trl"):
-        each = result[side]
-        steps = ", ".join(f"{step} {seconds:.2f}" for step, seconds in each["steps"].items())
-        print(
-            f"{side:6}{each['seconds']:7.2f} s ({steps}), peak {each['peak_megabytes']:,.0f} MB, "
-            f"{each['tokens_processed']:,.0f} tokens processed for {each['tokens_sampled']:,.0f} sampled"
-        )
+    for side, name in SIDES.items():
+        print(f"{name:22}{Showing(**result[side])}")
     print(
-        f"{result['speedup']:.2f} times as fast as TRL {result['trl_version']}, "
-        f"in {result['memory_ratio']:.0%} of its memory.\n"
-        f"The gradients differ by {result['gradient_difference']:.1e} of their norm.\n"
+        f"In {result['arithmetic']} arithmetic, dgrpo is {result['speedup']:.2f} times as fast as TRL "
+        f"{result['trl_version']}, in {result['memory_ratio']:.0%} of its memory.\n"
+        f"It is {result['speedup_without_checkpointing']:.2f} times as fast as TRL without checkpointing.\n"
+        f"It takes {result['time_against_native']:.2f} times as long as in native arithmetic, "
+        f"which is {result['native_speedup']:.2f} times as fast as TRL.\n"
+        f"Its gradient differs from TRL's by {result['gradient_difference']:.1e} of the norm, "
+        f"and in native arithmetic by {result['native_gradient_difference']:.1e}.\n"
         f"Checking every token, as if peers had sent it, adds {result['seed_check_seconds']:.2f} s, "
         f"which leaves {result['speedup_with_seed_check']:.2f} times."
     )
@@ -97,7 +120,7 @@ def main(
         raise InputError("this compares full updates, so it needs lora.rank = 0")
     chosen = choose_device(device)
     engine = choose_engine(Engine.AUTO, chosen, embedded=False)
-    if engine == Engine.VLLM or manifest.grpo.precision != "float32":
+    if manifest.grpo.precision != "float32":
         manifest = manifest.changed({"slack": manifest.slack or HALF_PRECISION_SLACK})
     local = Local(
         device=str(chosen),

@@ -53,6 +53,14 @@ class Showing:
     # Fed to the transformers model, padding included. What vLLM reads is not counted.
     tokens_processed: float
     tokens_sampled: float
+    arithmetic: str = "native"
+
+    def __str__(self) -> str:
+        steps = ", ".join(f"{step} {seconds:.2f}" for step, seconds in self.steps.items())
+        return (
+            f"{self.seconds:7.2f} s ({steps}), peak {self.peak_megabytes:,.0f} MB, "
+            f"{self.tokens_processed:,.0f} tokens processed for {self.tokens_sampled:,.0f} sampled"
+        )
 
 
 def run_side(module: str, *arguments: Any) -> Any:

@@ -50,12 +50,13 @@ def run(contest: Contest, short_prompts: bool) -> tuple[Showing, float, list[Cha
         passes = [Pass(dealt, {ME: verdict}, {ME: body})]
         if round_number == 1:
             first_batch = build_batch(trainer, accepted_entries(trainer, passes))
+            # As if the member had sampled none of it, and so had read none of its prompts.
+            if trainer.model.exact:
+                trainer.model.exact.forget_prompts()
             started = contest.clock()
             assert check(trainer, ME, dealt[ME], body) == verdict
             seed_check = contest.clock() - started
-        saving = before_each_step(
-            trainer.learner, partial(contest.save_gradient, trainer.manifest.arithmetic)
-        )
+        saving = before_each_step(trainer.learner, partial(contest.save_gradient, "dgrpo"))
         with watch.timing("update"), saving if round_number == 1 else nullcontext():
             summary = apply_round(trainer, round_number, passes)
         assert summary.groups_with_signal == contest.manifest.grpo.prompts
@@ -70,5 +71,6 @@ def run(contest: Contest, short_prompts: bool) -> tuple[Showing, float, list[Cha
         contest.peak_megabytes(),
         counts["processed"] / contest.rounds,
         counts["sampled"] / contest.rounds,
+        trainer.manifest.arithmetic,
     )
     return showing, seed_check, chats, first_batch

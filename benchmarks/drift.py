@@ -37,7 +37,9 @@ def main(
     every: Annotated[int, typer.Option(help="Rounds between anchors. 0 is never.")] = 0,
     optimiser: Annotated[Optimiser, typer.Option(help="What an anchor does to Adam.")] = Optimiser.RESET,
 ) -> None:
-    manifest = resolve_manifest(None, None, options.flag_settings(assignments, "none"))
+    manifest = resolve_manifest(
+        None, None, options.flag_settings(assignments, "none") | {"arithmetic": "native"}
+    )
     reordered = manifest.changed({"grpo.micro_batch_tokens": manifest.grpo.micro_batch_tokens // 4})
     one, other = (build_trainer(*published(each, Local(threads=1))) for each in (manifest, reordered))
     gaps = []

@@ -13,17 +13,17 @@ Gradient = dict[str, Tensor]
 
 @contextmanager
 def before_each_step(learner: Any, see: Callable[[Gradient], object]) -> Iterator[None]:
-    """Shows each step's gradient. In exact arithmetic that is before clipping, and in native after it."""
+    """Shows each step's gradient. It has been clipped."""
     optimiser, step = learner.optimiser, learner.optimiser.step
 
     def seen(*divisor: float) -> Any:
         if learner.model.exact:
-            see(
-                {
-                    name: optimiser.sums(name) * (optimiser.grid(name) / divisor[0])
-                    for name in learner.weights()
-                }
-            )
+            own = {
+                name: optimiser.sums(name) * (optimiser.grid(name) / divisor[0]) for name in learner.weights()
+            }
+            norm = float(torch.stack([each.norm() for each in own.values()]).norm())
+            clipping = min(1, (optimiser.max_norm or norm) / norm)
+            see({name: each.mul_(clipping) for name, each in own.items()})
         else:
             see(of_network(learner.model.network))
         return step(*divisor)

@@ -1,5 +1,7 @@
 """What the stability monitors add to one member's round, as a ratio within one run.
 
+It is of native arithmetic. In exact, the kernel that sums a softmax gives their figures too.
+
 python benchmarks/monitors.py --preset smol --set task.data=FILE [--set sampling.logprobs=true]
 """
 
@@ -12,20 +14,19 @@ from seed_check import play_round
 from stopwatch import Stopwatch
 
 from dgrpo.node.cli import options
-from dgrpo.node.policy import lessons, margins, readout, sampler
+from dgrpo.node.policy import lessons, margins, readout
 from dgrpo.node.round import alarm, measuring
 from dgrpo.node.round.assembly import build_trainer
 from dgrpo.node.store.local import Local, published
 from dgrpo.node.store.manifest_file import resolve_manifest
 
-# Everything that runs only for the monitors' sake. The last two run only with `sampling.logprobs`.
+# Everything that runs only for the monitors' sake. The last runs only with `sampling.logprobs`.
 MONITORS = [
     (readout, "_survey"),
     (lessons.Lesson, "begin"),
     (lessons.Lesson, "weighed"),
     (measuring, "_stability"),
     (alarm.AlarmWatch, "after"),
-    (sampler, "_chosen_logprobs"),
     (margins.Draws, "logprobs"),
 ]
 
@@ -44,7 +45,7 @@ def main(
     nodes: Annotated[int, typer.Option(min=1)] = 4,
     rounds: Annotated[int, typer.Option(min=1)] = 3,
 ) -> None:
-    manifest = resolve_manifest(None, preset, options.flag_settings(assignments))
+    manifest = resolve_manifest(None, preset, options.flag_settings(assignments) | {"arithmetic": "native"})
     trainer = build_trainer(*published(manifest, Local(device="cpu", threads=1)))
     whole, monitors = Stopwatch(), Stopwatch()
     for owner, name in MONITORS:
@@ -52,8 +53,6 @@ def main(
     for round_number in range(1, rounds + 1):
         play_round(trainer, round_number, [f"member-{each}" for each in range(nodes)], whole)
     steps, added = whole.means(rounds), monitors.means(rounds)
-    # A member samples only its own share.
-    added["_chosen_logprobs"] = added.get("_chosen_logprobs", 0.0) / nodes
     seconds = steps["sample"] / nodes + steps["seed"] + steps["update"]
     overhead = sum(added.values()) / (seconds - sum(added.values()))
     print(json.dumps({"round_seconds": seconds, "monitor_seconds": added, "overhead": overhead}))

@@ -110,7 +110,9 @@ def trl_steps(
 
 
 def compare(objective: str, tis: bool) -> dict[str, Any]:
-    manifest = resolve_manifest(None, None, SETTINGS | {"grpo.objective": objective, "grpo.tis": CAP * tis})
+    manifest = resolve_manifest(
+        None, None, SETTINGS | {"arithmetic": "native", "grpo.objective": objective, "grpo.tis": CAP * tis}
+    )
     trainer = build_trainer(manifest, Local(device="cpu", threads=1, precision=Precision.BFLOAT16))
     batch, gradients = sampled_batch(trainer), []
     trainer.learner.optimiser.register_step_pre_hook(

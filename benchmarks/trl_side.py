@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from contest import Contest, Showing, count_tokens, varying_reward
 from datasets import Dataset
+from gradients import of_network
 from stopwatch import Stopwatch
 from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
@@ -34,7 +35,7 @@ def vllm_fraction(contest: Contest) -> float:
     return (weights + contest.local.memory.vllm_cache * 1e9 + VLLM_WORKSPACE) / torch.cuda.mem_get_info()[1]
 
 
-def configured(contest: Contest) -> GRPOConfig:
+def configured(contest: Contest, checkpointing: bool) -> GRPOConfig:
     grpo, sampling = contest.manifest.grpo, contest.manifest.sampling
     use_vllm = contest.local.engine == Engine.VLLM
     return GRPOConfig(
@@ -61,13 +62,15 @@ def configured(contest: Contest) -> GRPOConfig:
         vllm_max_model_length=PROMPT_ROOM + sampling.max_tokens,
         vllm_importance_sampling_correction=False,
         shuffle_dataset=False,
+        # Otherwise it is TRL's own default, which keeps its memory down.
+        **({} if checkpointing else {"gradient_checkpointing": False}),
         save_strategy="no",
         report_to="none",
         disable_tqdm=True,
     )
 
 
-def run(contest: Contest, chats: list[Chat], first_batch: list[Group]) -> Showing:
+def run(contest: Contest, chats: list[Chat], first_batch: list[Group], checkpointing: bool) -> Showing:
     torch.set_num_threads(contest.local.threads)
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
     watch, ends = Stopwatch(contest.clock), []
@@ -85,7 +88,7 @@ def run(contest: Contest, chats: list[Chat], first_batch: list[Group]) -> Showin
     class Observer(TrainerCallback):
         def on_pre_optimizer_step(self, *_: Any, **__: Any) -> None:
             if not ends:
-                contest.save_gradient("trl", trainer.model)
+                contest.save_gradient("trl", of_network(trainer.model))
                 counts.clear()
 
         def on_step_end(self, *_: Any, **__: Any) -> None:
@@ -99,11 +102,11 @@ def run(contest: Contest, chats: list[Chat], first_batch: list[Group]) -> Showin
         trainer = Timed(
             str(model_folder(contest)),
             reward,
-            configured(contest),
+            configured(contest, checkpointing),
             Dataset.from_dict({"prompt": chats}),
             callbacks=[Observer()],
         )
-        assert trainer.args.gradient_checkpointing, "TRL's own default, which keeps its memory down"
+        assert trainer.args.gradient_checkpointing == checkpointing
         trainer.remove_callback(PrinterCallback)
         counts = count_tokens(trainer.model)
         trainer.train()

@@ -1,4 +1,4 @@
-"""What only a GPU can show. DGRPO_TEST_DEVICE=cpu tries the checks themselves without one."""
+"""The checks of a GPU that need the hub or vLLM. DGRPO_TEST_DEVICE=cpu tries them without one."""
 
 import json
 import os
@@ -47,7 +47,9 @@ def json_of(*arguments):
 
 @pytest.mark.parametrize(("precision", "rank"), [("float32", 0), ("float16", 0), ("float16", 8)])
 def test_vllm_follows_the_learner(cuda, precision, rank):
-    settings = json.dumps(DATA | {"grpo.lr": 1e-3 if rank else 1e-4, "lora.rank": rank})
+    settings = json.dumps(
+        DATA | {"arithmetic": "native", "grpo.lr": 1e-3 if rank else 1e-4, "lora.rank": rank}
+    )
     stages = json_of("tests/vllm_trial.py", "cuda", precision, "smol", settings)
     print([(stage["largest_margin"], stage["logprobs"]) for stage in stages])
     for stage in stages:
@@ -55,6 +57,15 @@ def test_vllm_follows_the_learner(cuda, precision, rank):
         assert stage["largest_margin"] < 0.1
         assert stage["logprobs"][0] == pytest.approx(stage["logprobs"][1], abs=0.05)
     assert stages[0]["vllm"] != stages[-1]["vllm"]
+
+
+@pytest.mark.parametrize("rank", [0, 8])
+def test_its_drafts_become_the_exact_samplers_tokens(cuda, rank):
+    settings = json.dumps(DATA | {"grpo.lr": 1e-3 if rank else 1e-4, "lora.rank": rank})
+    stages = json_of("tests/vllm_trial.py", "cuda", "float16", "smol", settings)
+    print(stages[-1]["counts"])
+    assert all(stage["settled"] == stage["transformers"] for stage in stages)
+    assert stages[-1]["counts"]["drafted"] < 2 * stages[-1]["counts"]["kept"]
 
 
 @pytest.mark.parametrize(("precision", "most"), [("float16", 0.1), ("bfloat16", 2)])
@@ -66,7 +77,9 @@ def test_margins_in_half_precision_leave_a_usable_slack(device, precision, most)
 
 
 @pytest.mark.parametrize(
-    "settings", [{}, {"grpo.precision": "bfloat16", "lora.rank": 8}], ids=["full", "lora-half"]
+    "settings",
+    [{}, {"arithmetic": "native"}, {"grpo.precision": "bfloat16", "lora.rank": 8}],
+    ids=["exact", "native", "lora-half"],
 )
 def test_two_runs_end_on_one_digest_whatever_they_recompute(device, settings):
     flags = ["--preset", "smol", "--device", device, "--engine", "transformers", *set_flags(BRIEF | settings)]
@@ -78,7 +91,9 @@ def test_two_runs_end_on_one_digest_whatever_they_recompute(device, settings):
 
 def test_the_home_preset_fits_in_12_gb(cuda):
     used = []
-    with subprocess.Popen([COMMAND, "lab", "--preset", "home", "--nodes", "1", *set_flags(BRIEF)]) as lab:
+    with subprocess.Popen(
+        [COMMAND, "lab", "--preset", "home", "--engine=transformers", "--nodes=1", *set_flags(BRIEF)]
+    ) as lab:
         before = torch.cuda.mem_get_info()[0]
         while lab.poll() is None:
             used.append(before - torch.cuda.mem_get_info()[0])
@@ -90,4 +105,4 @@ def test_the_home_preset_fits_in_12_gb(cuda):
 def test_the_benchmark_finds_trls_gradient(device):
     result = json_of("benchmarks/against_trl.py", "--device", device, "--json")
     print(result)
-    assert result["gradient_difference"] < 1e-3
+    assert result["native_gradient_difference"] < 1e-3 and result["gradient_difference"] < 0.05

@@ -47,6 +47,14 @@ def compare(trainer, requests):
     }
 
 
+def check_drafts(trainer, requests):
+    """In exact arithmetic. The counts are of all draws so far."""
+    drawn = trainer.sampler.draw(requests), draw(trainer.model, requests, trainer.manifest.sampling)
+    settled, own = ([each.tokens for each in side] for side in drawn)
+    assert drawn[0] == drawn[1] or settled != own, "the same tokens have other log-probabilities"
+    return {"settled": settled, "transformers": own, "counts": dict(trainer.sampler.counts)}
+
+
 def main(device, precision, preset, settings):
     local = Local(device=device, threads=1, precision=Precision(precision), engine=Engine.VLLM)
     manifest = resolve_manifest(None, preset, json.loads(settings))
@@ -54,12 +62,13 @@ def main(device, precision, preset, settings):
     slots = round_slots(manifest, 1, len(trainer.dataset.training))
     prompts = trainer.prompts([trainer.row(slot.row) for slot in slots])
     requests = [Request(prompt, slot.seed) for prompt, slot in zip(prompts, slots, strict=True)]
-    stages = [compare(trainer, requests)]
+    stage = check_drafts if trainer.model.exact else compare
+    stages = [stage(trainer, requests)]
     # Two updates, since a second adapter is the one that vLLM could ignore.
     for _ in range(2):
         made = stages[-1]["transformers"][0]
         trainer.learner.update([Group(prompts[0], (made, tuple(reversed(made))), (0.0, 1.0))])
-        stages.append(compare(trainer, requests))
+        stages.append(stage(trainer, requests))
     print(json.dumps(stages))
 
 
