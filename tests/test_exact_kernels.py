@@ -223,9 +223,17 @@ def test_sums_saturate_before_they_overflow_and_the_grid_then_grows(own):
         weight.detach().flatten().tolist() == pytest.approx([-1e-3, 1e-3] * 4)
         and adam.grid("weight") > 16 * first
     )
-    kept = adam.grid("weight")
-    adam.step(slots)
-    assert adam.grid("weight") == kept
+
+
+def test_a_gradient_under_the_first_grid_is_found_and_a_true_zero_ends_the_search():
+    weights = {name: torch.nn.Parameter(torch.zeros(8)) for name in ("faint", "zero")}
+    adam = ExactAdam(PLAIN, weights, 1e-3, 1.0, 384)
+    first = adam.grid("zero")
+    for _ in range(6):
+        adam.add(Weight(weights["faint"]), torch.full((8,), first / 40))
+        adam.step(384)
+    assert (weights["faint"] < 0).all() and not weights["zero"].any()
+    assert adam.grid("zero") == first / 2**9 < 384 * 1e-8 / 10
 
 
 @both_sets

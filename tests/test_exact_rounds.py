@@ -12,14 +12,25 @@ import pytest
 import torch
 from allowed_operations import only_allowed_operations
 from exact_digests import CASES, recorded
-from exact_models import CPU, FAMILIES, config_of, learner_of, model_of, sampled_batch, save_model
+from exact_models import (
+    CPU,
+    FAMILIES,
+    config_of,
+    learner_of,
+    manifest_of,
+    model_of,
+    requests_of,
+    sampled_batch,
+    save_model,
+)
 from torch.utils._python_dispatch import _disable_current_modes
 from trainers import lab_run, small_manifest, small_trainer
 
-from dgrpo.node.errors import InputError
+from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.lab.run import run_lab
 from dgrpo.node.lab.scenario import Scenario
 from dgrpo.node.lab.virtual_swarm import VirtualPeer, VirtualSwarm
+from dgrpo.node.policy.exact.attention import Attention
 from dgrpo.node.policy.exact.drafting import WindowedSampler
 from dgrpo.node.policy.exact.plain import Kernels
 from dgrpo.node.policy.sampler import Request, Sampled, draw, sample
@@ -144,7 +155,7 @@ def test_steering_and_reweighting_change_nothing(attack):
     assert not any(each.evicted for each in attacked.nodes if each.role == "honest")
 
 
-@pytest.mark.parametrize("noise", ["rounding", "other seeds"])
+@pytest.mark.parametrize("noise", ["rounding", "other seeds", "no limits"])
 def test_drafts_in_windows_become_the_exact_samplers_tokens(noise, caplog):
     trainer = small_trainer({"sampling.logprobs": True, "sampling.max_tokens": 21})
     model, sampling = trainer.model, trainer.manifest.sampling
@@ -156,6 +167,9 @@ def test_drafts_in_windows_become_the_exact_samplers_tokens(noise, caplog):
         assert 0 < min(limits) <= max(limits) <= 8
         if noise == "other seeds":
             return [Sampled((7,) * limit) for limit in limits]
+        if noise == "no limits":
+            endless = replace(model, stop_tokens=(), exact=None)
+            return [Sampled(each[: at % 3 * 20]) for at, each in enumerate(sample(endless, asked, sampling))]
         return [
             Sampled(each[:limit]) for each, limit in zip(sample(coarse, asked, sampling), limits, strict=True)
         ]
@@ -166,7 +180,23 @@ def test_drafts_in_windows_become_the_exact_samplers_tokens(noise, caplog):
     assert sampler.draw(requests) == expected
     assert sampler.counts["kept"] == sum(len(each.tokens) for each in expected)
     assert sampler.counts["read"] > sampler.counts["kept"] - len(requests)
-    assert ("may be faster" in caplog.text) == (noise == "other seeds")
+    assert ("may be faster" in caplog.text) == (noise != "rounding")
+
+
+def test_a_cache_that_ran_out_of_memory_while_growing_is_mended(monkeypatch):
+    model, sampling, grown = model_of("llama"), manifest_of().sampling, []
+    draw(model, requests_of(1), sampling)
+
+    def fails_at_the_second_layer(*given, cache=Attention.cache):
+        grown.append(cache(*given))
+        if len(grown) == 2:
+            raise MemoryError
+        return grown[-1]
+
+    monkeypatch.setattr(Attention, "cache", fails_at_the_second_layer)
+    with pytest.raises(Halt, match="out of memory"):
+        draw(model, requests_of(30), sampling)
+    assert draw(model, requests_of(30), sampling) == draw(model_of("llama"), requests_of(30), sampling)
 
 
 @pytest.mark.parametrize(

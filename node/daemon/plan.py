@@ -45,7 +45,7 @@ class Plan:
             ):
                 raise InputError(
                     f"this swarm has {key} = {json.dumps(actual[key]):.200}, not {json.dumps(value)}; "
-                    "a swarm's rules are fixed when it is founded"
+                    "a swarm's rules are fixed when it is founded, so leave out that flag or preset"
                 )
         if self.attack and not manifest.drills:
             raise InputError(NO_DRILLS)

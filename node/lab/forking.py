@@ -69,6 +69,8 @@ def _changed(
     if manifest.admission == "allowlist" and "allowlist" not in settings:
         # Members come with new homes, and so with keys that the old list lacks.
         fresh |= {"admission": "invite", "allowlist": []}
+    if settings.get("slack") or settings.get("grpo.precision", "float32") != "float32":
+        fresh |= {"arithmetic": "native"}
     manifest, local = with_settings(manifest, local, fresh | dict(settings))
     for name in manifest.defenses:
         plugins.require("defense", name)
@@ -79,5 +81,5 @@ def with_settings(manifest: Manifest, local: Local, settings: Mapping[str, Any])
     """Changes a published manifest. Only the user's own `settings` are taken as paths."""
     files = {key: settings[key] for key in FILES if key in settings}
     labelled, found = published(Manifest().changed(files), Local())
-    manifest = manifest.reopened().changed({**settings, **{key: labelled.flat()[key] for key in files}})
+    manifest = manifest.changed({**settings, **{key: labelled.flat()[key] for key in files}})
     return manifest, replace(local, **{FILES[key]: getattr(found, FILES[key]) for key in files})

@@ -117,9 +117,14 @@ def score_model(name: str, exam: Exam, data_digest: str | None = None) -> Score:
         # A stranger's adapter does not get to name a path.
         base = str(named_folder(base))
     exam = replace(exam, local=replace(exam.local, model=base or name))
-    # Others' adapters may be of kinds that only peft can compute.
-    foreign = {"arithmetic": "native"} if base and not (folder / RECORD_FILE).exists() else {}
-    trainer = exam.trainer({"lora.rank": 0, **foreign})
+    settings: dict[str, Any] = {"lora.rank": 0}
+    if exam.manifest.arithmetic == "exact" and "arithmetic" not in exam.changes:
+        # Unlike the swarm's own model, this one may not be covered.
+        settings |= {"arithmetic": "auto", "sampling.precision": "float32"}
+    if base and not (folder / RECORD_FILE).exists():
+        # Others' adapters may be of kinds that only peft can compute.
+        settings |= {"arithmetic": "native"}
+    trainer = exam.trainer(settings)
     if base:
         load_adapters(trainer.model.network, folder)
         trainer.model.forget_weights()

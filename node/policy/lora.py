@@ -3,6 +3,7 @@
 import copy
 import warnings
 from collections.abc import Callable
+from decimal import Decimal
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -47,8 +48,11 @@ def add_adapters(network: PreTrainedModel, settings: LoraSettings) -> None:
     random = np.random.RandomState(0)
     for name, parameter in sorted(network.named_parameters()):
         if ".lora_A." in name:
-            bound = parameter.shape[1] ** -0.5
-            parameter.data.copy_(torch.from_numpy(random.uniform(-bound, bound, parameter.shape)))
+            # Neither `pow` nor `uniform`, whose last bits depend on the machine.
+            bound = float(1 / Decimal(parameter.shape[1]).sqrt())
+            parameter.data.copy_(
+                torch.from_numpy(random.random_sample(parameter.shape) * (2 * bound) - bound)
+            )
 
 
 def save_adapters(network: PreTrainedModel, folder: Path, base: str | None = None) -> None:

@@ -183,10 +183,6 @@ class Manifest(Section):
             )
         return self
 
-    def reopened(self) -> "Manifest":
-        """Returns a copy that is exact only if it still can be after a change of model or settings."""
-        return self.changed({"arithmetic": "auto"}) if self.arithmetic == "exact" else self
-
     def flat(self) -> dict[str, Any]:
         return flatten(self.model_dump())
 

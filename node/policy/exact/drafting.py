@@ -4,6 +4,7 @@ import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import takewhile
 
 import numpy as np
 import torch
@@ -81,7 +82,7 @@ class WindowedSampler:
         return [Sampled(tuple(row.tokens), tuple(row.logprobs)) for row in rows]
 
     def _drafts(self, rows: list[_Row]) -> list[tuple[int, ...]]:
-        """Without any stop token, since nothing is read after one. The exact model adds one token more."""
+        """Each is cut before any stop token, since the exact model adds the last token itself."""
         limits = [min(self.window, self.sampling.max_tokens - len(row.tokens) - 1) for row in rows]
         asked = [at for at, limit in enumerate(limits) if limit]
         # The noise goes by position, so a longer prompt with the same seed goes on with the same completion.
@@ -93,7 +94,7 @@ class WindowedSampler:
             asked, self.draft(starts, [limits[at] for at in asked]) if asked else (), strict=True
         ):
             self.counts["drafted"] += len(each.tokens)
-            drafts[at] = each.tokens[:-1] if each.tokens[-1] in self.model.stop_tokens else each.tokens
+            drafts[at] = tuple(takewhile(self._can_go_on, each.tokens[: limits[at]]))
         return drafts
 
     def _keep(self, rows: list[_Row], drafts: Sequence[tuple[int, ...]], states: Tensor) -> None:
@@ -123,6 +124,9 @@ class WindowedSampler:
             row.logprobs += logprobs[start : start + right + 1]
             self.counts["kept"] += right + 1
             start += len(draft) + 1
+
+    def _can_go_on(self, token: int) -> bool:
+        return token < self.model.vocabulary_size and token not in self.model.stop_tokens
 
     def _has_ended(self, row: _Row) -> bool:
         return row.tokens[-1] in self.model.stop_tokens or len(row.tokens) == self.sampling.max_tokens

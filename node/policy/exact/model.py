@@ -126,11 +126,13 @@ class ExactModel:
         if not self.caches:
             self.caches = self.transformer.caches(slots)
         # Layer by layer, so that there are never two whole caches.
-        for number, layer in enumerate(self.transformer.layers if len(self.caches[0].keys) < slots else ()):
-            larger = layer.attention.cache(slots)
-            for new, old in zip(larger, self.caches[number], strict=True):
-                new[: self.first_free] = old[: self.first_free]
-            self.caches[number] = larger
+        # Each is looked at, since running out of memory may have left only some of them grown.
+        for number, layer in enumerate(self.transformer.layers):
+            if len(self.caches[number].keys) < slots:
+                larger = layer.attention.cache(slots)
+                for new, old in zip(larger, self.caches[number], strict=True):
+                    new[: self.first_free] = old[: self.first_free]
+                self.caches[number] = larger
 
 
 class ExactDecoder:

@@ -21,6 +21,9 @@ FIRST_CEILING = 6
 RESOLUTION, HEADROOM = 7, 4
 # A grid is refined by at most this much a step, so that one weak gradient does not make the next saturate.
 LARGEST_REFINEMENT = 3
+# A sum of zeros may only have been rounded away, so its grid is refined, to this far under the first.
+# A gradient that is lost even there is far under Adam's epsilon.
+SEARCH = 9
 FINEST, COARSEST = -40, 0
 LEAST_FACTOR = 2.0**-100
 
@@ -33,6 +36,7 @@ class ExactAdam:
         self._names = {id(each): name for name, each in parameters.items()}
         # A micro-batch has a slot or more, and adds at most two terms to a weight, so no sum reaches 2**31.
         self._limit_bits = 30 - slots.bit_length()
+        self._first_grid = FIRST_CEILING - self._limit_bits
         self.restore({})
 
     def add(self, weight: Weight, gradient: Tensor) -> None:
@@ -85,8 +89,7 @@ class ExactAdam:
             factor = float(np.float32(max(self.grid(name) / divisor * clipping, LEAST_FACTOR)))
             first, second = self._moments[name]
             self._kernels.adam(weight, first, second, self.sums(name), factor, rate, debias)
-            if peak:
-                self._grids[name] = self._next_grid(self._grids[name], peak, summed / weight.numel())
+            self._grids[name] = self._next_grid(self._grids[name], peak, summed / weight.numel())
         return norm
 
     def state(self) -> dict[str, Tensor]:
@@ -101,7 +104,7 @@ class ExactAdam:
     def restore(self, state: Mapping[str, Tensor]) -> None:
         self.discard()
         self._steps = 0
-        self._grids = dict.fromkeys(self._parameters, FIRST_CEILING - self._limit_bits)
+        self._grids = dict.fromkeys(self._parameters, self._first_grid)
         self._moments: dict[str, list[Tensor]] = {}
         for name, weight in self._parameters.items():
             if f"step/{name}" in state:
@@ -115,6 +118,8 @@ class ExactAdam:
         return 1 / self.grid(name), float(1 << self._limit_bits)
 
     def _next_grid(self, grid: int, peak: int, mean: float) -> int:
+        if not peak:
+            return min(grid, max(grid - LARGEST_REFINEMENT, self._first_grid - SEARCH))
         by_mean, by_peak = (
             math.frexp(mean)[1] - 1 - RESOLUTION,
             peak.bit_length() + HEADROOM - self._limit_bits,

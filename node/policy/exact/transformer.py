@@ -88,7 +88,7 @@ class Transformer:
         """Returns what the head reads at each token. Without caches, the layout must hold whole texts."""
         x, caches = self._embedded(layout), caches or self._scratch(layout)
         # Fused kernels do not check their addresses.
-        assert layout.slots_T.max() < len(caches[0].keys)
+        assert layout.slots_T.max() < min(len(each.keys) for each in caches)
         for layer, cache in zip(self.layers, caches, strict=True):
             x, _ = layer(x, layout, cache)
         return self._last_norm(x)
