@@ -179,7 +179,8 @@ def test_drafts_in_windows_become_the_exact_samplers_tokens(noise, caplog):
     sampler = WindowedSampler(lean, sampling, draft, window=8)
     assert sampler.draw(requests) == expected
     assert sampler.counts["kept"] == sum(len(each.tokens) for each in expected)
-    assert sampler.counts["read"] > sampler.counts["kept"] - len(requests)
+    # The first token needs no reading, and only a wrong draft is read in vain.
+    assert (sampler.counts["read"] == sampler.counts["kept"] - len(requests)) == (noise == "no limits")
     assert ("may be faster" in caplog.text) == (noise != "rounding")
 
 

@@ -7,7 +7,7 @@ from contextlib import closing
 from pathlib import Path
 
 import pytest
-from homes import answer, digests
+from homes import answer, digests, train
 from trainers import random_model
 
 from dgrpo.node.cli.local_swarm import Cast
@@ -96,6 +96,14 @@ def test_version_1_adapters_open_as_best_weights_snapshot_checkpoint_and_origin(
     assert exported("checkpoint", home.folder, "--round", 3) == recorded[3]
     assert exported("snapshot", home.folder, "--round", 2) == recorded[2]
     assert exported("origin", stored / "fork") == recorded[2]
+
+
+def test_a_version_1_exact_home_replays_and_resumes_to_the_same_bits_on_any_machine(cli, tmp_path):
+    folder = Path(shutil.copytree(STORED.with_name("exact-v1"), tmp_path / "exact"))
+    audit = answer(cli, "replay", "--home", folder)
+    assert (audit["checkpoint_round"], audit["weights_digest"][:8]) == (2, "b994d237")
+    resumed = digests(train(folder, 4, evaluate=False))
+    assert resumed[4] == "a938d9f6f0c6aab6d858e952d8d60ce0e33fccbf174fe650cf39efbef35a4b66"
 
 
 def test_a_changed_byte_in_the_ledger_names_its_round(home):
