@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from dgrpo.node.errors import InputError
 from dgrpo.node.policy.exact import doubles, formulas, kernels, known_answers
 from dgrpo.node.policy.exact.choice import candidates, choose
-from dgrpo.node.policy.exact.cpu import jit
+from dgrpo.node.policy.exact.cpu import threads
 from dgrpo.node.policy.exact.cpu.kernels import CpuKernels
 from dgrpo.node.policy.exact.families import ACTIVATIONS, NO_WINDOW
 from dgrpo.node.policy.exact.formulas import BLOCK, LEAST, MOST, bounded
@@ -267,11 +267,12 @@ def test_equal_logits_are_candidates_together():
         assert sorted(tokens[values >= edge]) == list(range(41))
 
 
-@pytest.mark.parametrize("threads", [1, 3])
-def test_fused_kernels_give_the_plain_answers_on_any_number_of_threads(threads, monkeypatch):
-    monkeypatch.setattr(jit, "WORK_FOR_A_THREAD", 1)
-    torch.set_num_threads(threads)
+@pytest.mark.parametrize("count", [1, 3])
+def test_fused_kernels_give_the_plain_answers_on_any_number_of_threads(count, monkeypatch):
+    monkeypatch.setattr(threads, "WORK_FOR_THREADS", 1)
+    torch.set_num_threads(count)
     try:
+        assert threads.threads_for(2, 1) == count
         assert known_answers.first_wrong(PLAIN) is known_answers.first_wrong(FUSED) is None
         for seed in range(1, 6):
             assert dict(known_answers.answers(FUSED, seed)) == dict(known_answers.answers(PLAIN, seed))

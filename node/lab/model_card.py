@@ -16,7 +16,16 @@ from dgrpo.node.tasks.task import Chat
 
 RECORD_FILE = "dgrpo.json"
 
-_RULES = ("model.name", "defenses", "heterogeneous", "slack", "drills", "task.name", "task.data")
+_RULES = (
+    "model.name",
+    "defenses",
+    "heterogeneous",
+    "arithmetic",
+    "slack",
+    "drills",
+    "task.name",
+    "task.data",
+)
 _CUSTOM_RULES = ("task.prompt", "task.answer_in", "task.reward")
 
 

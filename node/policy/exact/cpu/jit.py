@@ -1,11 +1,10 @@
-"""Compiles kernels with the LLVM inside llvmlite, and runs them on torch's number of threads."""
+"""Compiles kernels with the LLVM inside llvmlite, and runs them."""
 
 import ctypes
 import inspect
 import platform
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from functools import cache
+from functools import cache, cached_property
 from threading import Lock
 from typing import Any, NamedTuple
 
@@ -13,10 +12,9 @@ import torch
 from llvmlite import binding, ir
 
 from dgrpo.node.policy.exact.cpu.ir import FLOAT, LONG, POINTER, Index, Pointer, Real, Value, loop, writing
+from dgrpo.node.policy.exact.cpu.threads import add_entry, threads_for
 
 IS_X86 = platform.machine().lower() in ("x86_64", "amd64")
-# A thread is worth waking for about this many elements of a simple kernel.
-WORK_FOR_A_THREAD = 150_000
 
 # LLVM's global state takes one thread at a time.
 _compiling = Lock()
@@ -34,38 +32,28 @@ class Items(NamedTuple):
 
 
 class Kernel:
-    """A function's annotations give its parameters' types. It is compiled for each value of its keywords."""
+    """A function's annotations give its parameters' types. It is compiled when it is first called."""
 
     def __init__(self, source: Callable[..., None]) -> None:
         self._source = source
         parameters = list(inspect.signature(source).parameters.values())[1:]
-        self._kinds = [each.annotation for each in parameters if each.kind != each.KEYWORD_ONLY]
+        self._kinds = [each.annotation for each in parameters]
         self._dtypes = [(at, kind.dtype) for at, kind in enumerate(self._kinds) if issubclass(kind, Pointer)]
-        self._compiled: dict[tuple[Any, ...], Any] = {}
 
-    def __call__(self, items: int, work: int, *arguments: Any, **constants: Any) -> None:
+    def __call__(self, items: int, work: int, *arguments: Any) -> None:
         """`work` is about how many elements all the items have. The caller answers for shapes and strides."""
-        key = tuple(constants.items())
-        if (function := self._compiled.get(key)) is None:
-            with _compiling:
-                function = self._compiled[key] = self._compile(constants)
         raw = list(arguments)
         for at, dtype in self._dtypes:
             assert raw[at].dtype is dtype
             raw[at] = raw[at].data_ptr()
-        if (threads := threads_for(items, work)) == 1:
-            function(0, items, 0, *raw)
-            return
-        shares = [(items * at // threads, items * (at + 1) // threads, at) for at in range(threads)]
-        others = [_pool().submit(function, *share, *raw) for share in shares[1:]]
-        try:
-            function(*shares[0], *raw)
-        finally:
-            # They write to tensors that the caller may free.
-            for each in others:
-                each.result()
+        self._compiled(threads_for(items, work), items, *raw)
 
-    def _compile(self, constants: dict[str, Any]) -> Any:
+    @cached_property
+    def _compiled(self) -> Any:
+        with _compiling:
+            return self._compile()
+
+    def _compile(self) -> Any:
         kinds = [Index] * len(Items._fields) + self._kinds
         types = [{Index: (LONG, ctypes.c_int64), Real: (FLOAT, ctypes.c_float)}.get(each) for each in kinds]
         llvm_types, c_types = zip(*(each or (POINTER, ctypes.c_void_p) for each in types), strict=True)
@@ -78,10 +66,11 @@ class Kernel:
         given = [kind(raw) for kind, raw in zip(kinds, function.args, strict=True)]
         token = writing.set(builder)
         try:
-            self._source(Items(*given[:3]), *given[3:], **constants)
+            self._source(Items(*given[:3]), *given[3:])
         finally:
             writing.reset(token)
         builder.ret_void()
+        add_entry(module, function, "entry")
 
         parsed = binding.parse_assembly(str(module))
         parsed.verify()
@@ -93,14 +82,12 @@ class Kernel:
         passes.run(parsed, binding.create_pass_builder(machine, binding.create_pipeline_tuning_options()))
         engine = binding.create_mcjit_compiler(parsed, machine)
         engine.finalize_object()
-        compiled: Any = ctypes.CFUNCTYPE(None, *c_types)(engine.get_function_address("kernel"))
+        compiled: Any = ctypes.CFUNCTYPE(None, ctypes.c_int32, *c_types[2:])(
+            engine.get_function_address("entry")
+        )
         # The machine code lives as long as its engine.
         compiled.engine = engine
         return compiled
-
-
-def threads_for(items: int, work: int) -> int:
-    return max(1, min(torch.get_num_threads(), items, work // WORK_FOR_A_THREAD))
 
 
 @cache
@@ -126,9 +113,3 @@ def _machine() -> Any:
     return binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
         name, features, jit=True
     )
-
-
-@cache
-def _pool() -> ThreadPoolExecutor:
-    # It starts threads only as they are needed.
-    return ThreadPoolExecutor(256, "dgrpo-kernel")

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from dgrpo.node.policy.exact.cpu import attention, products, rows
 from dgrpo.node.policy.exact.cpu.ir import LANES, ceiling
-from dgrpo.node.policy.exact.cpu.jit import threads_for
+from dgrpo.node.policy.exact.cpu.threads import threads_for
 from dgrpo.node.policy.exact.formulas import BLOCK, POSITIONS, Activation
 from dgrpo.node.policy.exact.layout import Layout
 from dgrpo.node.policy.exact.plain import Kernels, LayerCache, Rounded, merged_sizes
