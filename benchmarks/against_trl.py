@@ -1,7 +1,7 @@
 """dgrpo's round beside a step of TRL's `GRPOTrainer`, each in its own process. It needs the extra `bench`.
 
 `speedup` is of the default arithmetic against TRL's defaults. Native arithmetic, and TRL without its gradient
-checkpointing, are timed beside them.
+checkpointing, are timed beside them. With vLLM, the native side accepts drafts within a slack.
 
 python benchmarks/against_trl.py --data FILE [--short-prompts --set sampling.max_tokens=256] [--json]
 """

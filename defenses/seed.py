@@ -39,6 +39,6 @@ class Seed:
             ):
                 misstated = isinstance(found, Misstatement)
                 what = "its log-probability is off by" if misstated else "its margin is"
-                cause = f"{what} {found.margin:.3g}, and the slack {self._slack:g}"
+                cause = f"{what} {found.margin:.3g}" + ("" if exact else f", and the slack {self._slack:g}")
                 return Flaw(found.claim, found.step, cause, LOGPROBS if misstated else "")
         return None

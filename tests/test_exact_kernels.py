@@ -72,7 +72,7 @@ def test_a_rounded_block_is_within_the_bound_and_close(seed, width):
     for at, (whole, block) in enumerate(zip(rounded.whole.split(BLOCK, 1), x.split(BLOCK, 1), strict=True)):
         assert torch.equal(whole, whole.round()) and whole.abs().max() <= 2**11
         assert whole.double().norm(dim=1).max() < 2**12
-        error = (whole.double() * rounded.units[:, at, None] - block).abs().amax(1)
+        error = (whole.double() * rounded.steps[:, at, None] - block).abs().amax(1)
         assert (error <= block.double().norm(dim=1) / 3900 + LEAST / 2000).all()
 
 

@@ -152,6 +152,7 @@ def test_steering_and_reweighting_change_nothing(attack):
     settings = {"drills": True, "rounds": 4, "grpo.tis": 3.0, "grpo.group": 8}
     clean, attacked = lab_run(settings), lab_run(settings, attack=attack)
     assert attacked.nodes[0].weights_digest == clean.nodes[0].weights_digest
+    assert attacked.arithmetic == "exact"
     assert not any(each.evicted for each in attacked.nodes if each.role == "honest")
 
 
@@ -215,6 +216,13 @@ def test_auto_is_settled_when_the_model_is_loaded(settings, arithmetic):
     assert (trainer.manifest.arithmetic, bool(trainer.model.exact)) == (arithmetic, arithmetic == "exact")
 
 
+def test_a_heterogeneous_swarm_is_exact_whatever_its_founder_trains(tmp_path):
+    trainer = small_trainer(
+        {"heterogeneous": True, "model.name": str(save_model(tmp_path, config_of("mixtral")))}
+    )
+    assert (trainer.manifest.arithmetic, trainer.model.exact) == ("exact", None)
+
+
 def test_texts_that_longrope_would_turn_otherwise_are_native(tmp_path, caplog):
     settings = {"model.name": str(save_model(tmp_path, config_of("phi3")))}
     assert small_trainer(settings).model.exact
@@ -229,7 +237,7 @@ def test_which_presets_are_exact():
 
 @pytest.mark.parametrize("setting", [{"slack": 0.1}, {"grpo.precision": "float16"}])
 def test_exact_arithmetic_takes_no_slack_and_no_half_precision(setting):
-    with pytest.raises(InputError, match=f"{next(iter(setting))} is for native arithmetic"):
+    with pytest.raises(InputError, match=f"exact arithmetic takes no {next(iter(setting))} = .*; add --set"):
         Manifest().changed({"arithmetic": "exact", **setting})
 
 

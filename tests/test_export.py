@@ -175,9 +175,16 @@ def test_an_exact_swarms_adapters_are_exported_with_its_very_logits(cli, tmp_pat
         assert measured(home)[2].model_dump().items() <= answer(cli, "eval", "--model", name).items()
 
 
-def test_a_fork_of_an_exact_swarm_is_native_if_it_is_given_slack(cli, home, tmp_path):
-    for name, flags, arithmetic in (("same", [], "exact"), ("loose", ["--set", "slack=0.1"], "native")):
-        assert cli("fork", "--into", name, *flags)[0] == 0
+def test_a_fork_keeps_its_arithmetic_unless_it_is_given_slack_or_another(cli, home):
+    forks = [
+        ("same", ["--set", "sampling.precision=bfloat16"], "exact"),
+        ("loose", ["--set", "slack=0.1"], "native"),
+        ("still", ["--home", "loose", "--set", "slack=0"], "native"),
+        ("back", ["--home", "loose", "--set", "arithmetic=exact"], "exact"),
+    ]
+    for name, flags, arithmetic in forks:
+        code, _, errors = cli("fork", "--into", name, *flags)
+        assert (code, f"the fork's arithmetic is {arithmetic}" in errors) == (0, True)
         assert answer(cli, "export", f"{name}-model", "--home", name)["settings"]["arithmetic"] == arithmetic
 
 

@@ -62,15 +62,14 @@ def calibrate(
     print(f"  tokens that the checker would not choose  {found.differing:.3%}")
     print(f"  largest honest margin                     {found.largest_margin:.2g}")
     print(f"  largest rounding error at a close call    {found.largest_error:.2g}")
+    print("Exact arithmetic, the default, needs no slack. Setting one makes a swarm native.")
     print(f"Recommended: --set slack={found.slack:g}")
     print(
         f"That lets an attacker choose another token at {found.room:.3%} of positions, "
         f"in {found.room_in_completions:.1%} of completions."
     )
     if precision == Precision.FLOAT32 and not found.differing:
-        print(
-            "If every member has like hardware, software and --threads, keep slack = 0, which leaves no room."
-        )
+        print("If a native swarm's members have like hardware, software and --threads, keep slack = 0.")
 
 
 def replay(

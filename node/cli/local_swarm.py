@@ -139,7 +139,7 @@ class LocalSwarm:
                     on_round(round_result(self._summaries[-1], roles))
             genesis = ledger.genesis()
         assert genesis, "the founder has run"
-        return self._result(genesis.digests[DATA_DIGEST])
+        return self._result(genesis.manifest.arithmetic, genesis.digests[DATA_DIGEST])
 
     def _keep_cast(self) -> None:
         """Resuming a drill with no attacker would pass its poisoned weights off as a clean run."""
@@ -231,7 +231,7 @@ class LocalSwarm:
         self._log_read[node.name] += len(whole + newline)
         return whole.decode(errors="replace").splitlines()
 
-    def _result(self, data_digest: str) -> Result:
+    def _result(self, arithmetic: str, data_digest: str) -> Result:
         halted_at = founder.halted_at if (founder := self._nodes[0].status()) else None
         nodes, models, rounds = [], {}, self._manifest.rounds if halted_at is None else halted_at
         for node in self._nodes:
@@ -250,7 +250,7 @@ class LocalSwarm:
             )
             if node.measures:
                 models[node.model] = ModelResult(before=now.held_out[0], after=now.held_out[rounds])
-        return make_result(self._manifest, data_digest, nodes, models, self._summaries, halted_at)
+        return make_result(self._manifest, arithmetic, data_digest, nodes, models, self._summaries, halted_at)
 
 
 @contextmanager

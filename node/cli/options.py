@@ -36,7 +36,13 @@ Rounds = Annotated[
 ]
 Threads = Annotated[
     int | None,
-    Option("--threads", min=1, max=1024, metavar="N", help="Torch threads. Equal weights need equal counts."),
+    Option(
+        "--threads",
+        min=1,
+        max=1024,
+        metavar="N",
+        help="Torch threads. A native swarm's members need the founder's number.",
+    ),
 ]
 JudgeAssignments = Annotated[
     list[str] | None,

@@ -76,7 +76,10 @@ def figures_of(summary: RoundSummary) -> dict[str, object]:
 
 def eviction_notice(roster: Roster, me: PeerId) -> str:
     rounds = ", ".join(map(str, roster.strikes.get(me, ())))
+    advice = "`calibrate` shows whether this machine needs more slack"
+    if roster.genesis.manifest.allows_exact:
+        advice = "`doctor` checks this machine's arithmetic"
     return (
         f"this node was evicted in round {roster.evicted[me]}, for cheating in rounds {rounds}; "
-        "`dgrpo-node replay` checks the evidence, and `calibrate` shows whether this machine needs more slack"
+        f"`dgrpo-node replay` checks the evidence, and {advice}"
     )

@@ -18,7 +18,7 @@ from dgrpo.node.net.rpc import Denied, open_client
 from dgrpo.node.policy.settings import Engine
 from dgrpo.node.round.assembly import attack_to_run, build_trainer, require_same_files
 from dgrpo.node.round.drills import Attack
-from dgrpo.node.round.likeness import founding_trial, require_likeness, with_founders_threads
+from dgrpo.node.round.likeness import arithmetic_of, founding_trial, require_likeness, with_founders_threads
 from dgrpo.node.round.resuming import starts_from_origin
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.store.home import Home, Remembered
@@ -92,6 +92,7 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Member:
     require_same_files(trainer, genesis.digests)
     if remembered.digests and remembered.digests != trainer.digests:
         raise InputError(f"{home.folder} trains another model than this one; give this one its own --home")
+    log.info("the arithmetic is %s", arithmetic_of(trainer))
     if stored or plan.invite:
         await worker.run(partial(require_likeness, trainer, genesis, joining=not stored))
     attack = attack_to_run(trainer, plan.attack)

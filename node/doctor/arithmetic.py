@@ -2,7 +2,7 @@
 
 from dgrpo.node.doctor.findings import Finding, failure, ok, warning
 from dgrpo.node.doctor.subject import Subject
-from dgrpo.node.round.likeness import difference
+from dgrpo.node.round.likeness import arithmetic_of, difference
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.genesis import Genesis
 
@@ -10,23 +10,15 @@ CHECK = "arithmetic"
 
 
 def check_arithmetic(trainer: Trainer, genesis: Genesis | None, subject: Subject) -> Finding:
-    manifest, exact = trainer.manifest, trainer.model.exact
-    if exact:
-        detail = f"exact, with {exact.kernels.name} kernels, so any machine gets the same bits"
-    elif manifest.heterogeneous:
-        detail = "native"
-    elif manifest.slack:
-        detail = f"native, with a slack of {manifest.slack:g} for unlike machines"
-    else:
-        detail = "native with no slack, so every member needs like hardware, software and --threads"
+    detail = arithmetic_of(trainer)
     # A running node has made the trial, and the one thread that is used here could fail it.
     if not (genesis and genesis.trial) or subject.running:
         return ok(CHECK, detail)
     if not (found := difference(trainer, genesis)):
         return ok(CHECK, f"{detail}; this machine reproduces the founder's trial of the model")
     cause, remedies = found
-    if manifest.slack:
+    if trainer.manifest.slack:
         return ok(CHECK, f"{detail}; this machine rounds differently from the founder's")
-    if exact:
+    if trainer.model.exact:
         return failure(CHECK, cause, remedies)
     return (warning if subject.past else failure)(CHECK, f"{cause} with no slack", remedies)

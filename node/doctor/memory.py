@@ -27,6 +27,9 @@ def check_memory(work: Workload, files: ModelFiles, subject: Subject) -> Finding
             )
             return failure("memory", detail, "add memory, or choose a smaller model.name")
         room = _gpu_room(work.device, running=running)
+        if work.is_exact and work.local.engine != Engine.VLLM and sum(parts.values()) > room.total:
+            # A node does without vLLM where it has no room for it.
+            parts = on_device(work := replace(work, engine=Engine.TRANSFORMERS))
     needed = sum(parts.values())
     largest = ", ".join(
         f"{name} {amount(parts[name])}" for name in sorted(parts, key=lambda each: -parts[each])[:3]

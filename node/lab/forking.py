@@ -1,5 +1,6 @@
 """Founds a new swarm on the weights that a home's ledger leads to."""
 
+import logging
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -8,7 +9,7 @@ from dgrpo.node import plugins
 from dgrpo.node.errors import InputError
 from dgrpo.node.lab.history import open_history
 from dgrpo.node.round.assembly import build_trainer
-from dgrpo.node.round.likeness import founding_trial
+from dgrpo.node.round.likeness import arithmetic_of, founding_trial
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.store.local import Local, published
@@ -16,7 +17,9 @@ from dgrpo.node.store.shelf import ORIGIN, blob_of
 from dgrpo.node.store.weights_file import write_weights
 from dgrpo.node.swarm.genesis import Origin, Trial, make_genesis
 from dgrpo.node.swarm.identity import Key
-from dgrpo.node.swarm.manifest import Manifest
+from dgrpo.node.swarm.manifest import NOT_NATIVE, Manifest
+
+log = logging.getLogger(__name__)
 
 FILES = {"task.data": "data", "task.eval_data": "eval_data"}
 
@@ -58,6 +61,7 @@ def found_fork(
 
 def _founding(manifest: Manifest, local: Local) -> tuple[Manifest, Mapping[str, str], Trial | None]:
     trainer = build_trainer(manifest, local)
+    log.info("the fork's arithmetic is %s", arithmetic_of(trainer))
     return trainer.manifest, trainer.digests, founding_trial(trainer)
 
 
@@ -69,7 +73,9 @@ def _changed(
     if manifest.admission == "allowlist" and "allowlist" not in settings:
         # Members come with new homes, and so with keys that the old list lacks.
         fresh |= {"admission": "invite", "allowlist": []}
-    if settings.get("slack") or settings.get("grpo.precision", "float32") != "float32":
+    if settings.get("arithmetic") == "exact":
+        fresh |= NOT_NATIVE
+    elif any(settings.get(key, value) != value for key, value in NOT_NATIVE.items()):
         fresh |= {"arithmetic": "native"}
     manifest, local = with_settings(manifest, local, fresh | dict(settings))
     for name in manifest.defenses:

@@ -113,7 +113,7 @@ class History:
                     raise
                 log.warning("%s; using the ledger instead", error)
                 return None
-            trainer.learner.restore({f"weights/{name}": each for name, each in kept.items()})
+            trainer.learner.reset_to(kept)
             return trainer
         return trainer if self._resume(trainer, round_number) == round_number else None
 

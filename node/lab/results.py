@@ -48,6 +48,8 @@ class RoundResult(BaseModel):
 class Result(BaseModel):
     rounds: int
     manifest: dict[str, Any]
+    # What the manifest's `auto` came to.
+    arithmetic: str = "native"
     data_digest: str
     nodes: list[NodeResult]
     before: Evaluation
@@ -69,6 +71,7 @@ class Result(BaseModel):
 
 def make_result(
     manifest: Manifest,
+    arithmetic: str,
     data_digest: str,
     nodes: list[NodeResult],
     models: dict[str, ModelResult],
@@ -81,6 +84,7 @@ def make_result(
     return Result(
         rounds=manifest.rounds,
         manifest=manifest.model_dump(),
+        arithmetic=arithmetic,
         data_digest=data_digest,
         nodes=nodes,
         before=overall.before,

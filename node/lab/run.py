@@ -73,6 +73,13 @@ def run_lab(
         name: ModelResult(before=first, after=evaluate(trainers[name]) if manifest.rounds else first)
         for name, first in before.items()
     }
+    founder = trainers[names[0]]
     return make_result(
-        scenario.manifest, trainers[names[0]].dataset.digest, nodes, models, summaries, halted_at
+        scenario.manifest,
+        founder.manifest.arithmetic,
+        founder.dataset.digest,
+        nodes,
+        models,
+        summaries,
+        halted_at,
     )

@@ -109,6 +109,10 @@ class Learner(ABC):
         shapes = {key: each.shape for key, each in state.items()}
         return shapes == wanted and all(each.dtype == torch.float32 for each in state.values())
 
+    def reset_to(self, weights: Mapping[str, Tensor]) -> None:
+        """Takes these weights, with an empty optimiser."""
+        self.restore({f"weights/{name}": each for name, each in weights.items()})
+
     def restore(self, state: dict[str, Tensor]) -> None:
         self._weights_change()
         of_optimiser = {}

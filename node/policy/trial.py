@@ -32,4 +32,4 @@ def trial_digest(model: Model, manifest: Manifest) -> bytes:
         learner.update([Group(prompt, tuple(completions), (1.0, 0.0, 0.5, 0.0))])
         return sha256(state_digests(learner.state())).digest()
     finally:
-        learner.restore({f"weights/{name}": each for name, each in loaded.items()})
+        learner.reset_to(loaded)

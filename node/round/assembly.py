@@ -59,7 +59,9 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
         fall_back_to_native(manifest, f"this model's texts of over {covered} tokens")
         model = load_model(folder, device, manifest.changed({"arithmetic": "native"}), local.memory)
     if manifest.arithmetic == "auto":
-        manifest = manifest.changed({"arithmetic": "exact" if model.exact else "native"})
+        # In a heterogeneous swarm, the other members' models may be covered.
+        exact = model.exact or (manifest.heterogeneous and manifest.allows_exact)
+        manifest = manifest.changed({"arithmetic": "exact" if exact else "native"})
     chosen = manifest.heterogeneous and local.defenses is not None
     defenses = local.defenses or () if chosen else manifest.defenses
     context = DefenseContext(
@@ -151,7 +153,7 @@ def _sampler(
                 return WindowedSampler(model, sampling, vllm.draft)
             return DraftingSampler(model, sampling, vllm.draft, own_slack)
     if model.exact:
-        if precision in HALF:
+        if local.precision in HALF:
             log.info("in exact arithmetic, a precision of %s is only for vLLM's drafts", precision)
         return TransformersSampler(model, sampling, torch.float32)
     if precision in HALF and manifest.checks_seeds and not manifest.slack:

@@ -15,6 +15,18 @@ from dgrpo.node.swarm.genesis import MAX_THREADS, Genesis, Trial
 log = logging.getLogger(__name__)
 
 
+def arithmetic_of(trainer: Trainer) -> str:
+    """Returns its name, and what that means for the other members' machines."""
+    manifest = trainer.manifest
+    if trainer.model.exact:
+        return f"exact, with {trainer.model.exact.kernels.name} kernels, so any machine gets the same bits"
+    if manifest.heterogeneous:
+        return "native"
+    if manifest.slack:
+        return f"native, with a slack of {manifest.slack:g} for unlike machines"
+    return "native with no slack, so every member needs like hardware, software and --threads"
+
+
 def founding_trial(trainer: Trainer) -> Trial | None:
     """Call it, like `difference`, on the thread that computes, while the trainer holds the base model."""
     if trainer.manifest.heterogeneous:

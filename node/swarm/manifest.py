@@ -24,6 +24,8 @@ MAX_MEMBERS = 256
 MAX_SLOTS = 8192
 MAX_ROUND_TOKENS = 4 * 2**20
 SEED_DEFENSE = "seed"
+# The only values that these settings can have in exact arithmetic.
+NOT_NATIVE: dict[str, Any] = {"slack": 0, "grpo.precision": "float32"}
 
 
 class Manifest(Section):
@@ -103,7 +105,7 @@ class Manifest(Section):
     )
     check_logprobs: bool = Field(
         default=True,
-        description="Whether `seed` also holds claimed log-probabilities to the slack.",
+        description="Whether `seed` also checks claimed log-probabilities, bit for bit or to the slack.",
     )
     snapshot_every: int = Field(
         default=50,
@@ -131,9 +133,15 @@ class Manifest(Section):
         return self.grpo.prompts * self.grpo.group
 
     @property
+    def native_settings(self) -> dict[str, Any]:
+        """Those of its settings that only native arithmetic has."""
+        own = {"slack": self.slack, "grpo.precision": self.grpo.precision}
+        return {key: value for key, value in own.items() if value != NOT_NATIVE[key]}
+
+    @property
     def allows_exact(self) -> bool:
         """Whether the arithmetic is exact for a model that it covers."""
-        rounds = self.slack or {self.grpo.precision, self.sampling.precision} != {"float32"}
+        rounds = self.native_settings or self.sampling.precision != "float32"
         return self.arithmetic == "exact" or (self.arithmetic == "auto" and not rounds)
 
     @property
@@ -155,10 +163,11 @@ class Manifest(Section):
     def _settings_fit_together(self) -> Self:
         if self.prompts == "chosen" and self.topology != "vertical":
             raise ValueError('prompts = "chosen" needs topology = "vertical"')
-        if self.arithmetic == "exact" and (self.slack or self.grpo.precision != "float32"):
-            setting = "slack" if self.slack else "grpo.precision"
+        if self.arithmetic == "exact" and (found := self.native_settings):
+            undoing = " ".join(f"--set {key}={NOT_NATIVE[key]}" for key in found)
+            named = " or ".join(f"{key} = {value}" for key, value in found.items())
             raise ValueError(
-                f'{setting} is for native arithmetic; leave it out, or set arithmetic = "native"'
+                f'exact arithmetic takes no {named}; add {undoing}, or set arithmetic = "native"'
             )
         if self.max_strikes > self.strike_rounds:
             raise ValueError("max_strikes is over strike_rounds, so nobody could be evicted")

@@ -10,7 +10,7 @@ from dgrpo.node.swarm.speeds import Speeds, fastest
 MAX_RESTARTS = 6
 GIVING_UP = (
     "no member's completions were accepted in {restarts} tries at round {round}; "
-    "either too many members lie, or their weights differ by more than the slack"
+    "either too many members lie, or the swarm is native and their weights differ by more than the slack"
 )
 
 

@@ -66,7 +66,8 @@ class GrpoSettings(Section):
     )
     precision: Literal["float32", "float16", "bfloat16"] = Field(
         default="float32",
-        description="Of the update's passes. The trained weights, Adam and the checks stay in float32.",
+        description="Of the update's passes. A half one needs native arithmetic, and leaves the trained "
+        "weights, Adam and the checks in float32.",
     )
 
     @property
@@ -96,7 +97,8 @@ class SamplingSettings(Section):
         default=1.0, gt=0, le=1, description="Then among the fewest that hold this probability."
     )
     precision: Literal["float32", "float16", "bfloat16"] = Field(
-        default="float32", description="Of the sampler, for a member that gives no `--precision`."
+        default="float32",
+        description="Of the sampler, unless a member gives `--precision`. A half one makes `auto` native.",
     )
     logprobs: bool = Field(
         default=False,

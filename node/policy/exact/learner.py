@@ -45,7 +45,7 @@ class ExactLearner(Learner):
 
     def restart_from(self, weights: Mapping[str, Tensor]) -> None:
         """No member has rounding errors of its own, so the new optimiser needs no floor."""
-        self.restore({f"weights/{name}": each for name, each in weights.items()})
+        self.reset_to(weights)
 
     def restore(self, state: dict[str, Tensor]) -> None:
         require_bounded(state.items())

@@ -18,10 +18,10 @@ PIECE = 2**24
 
 
 class Rounded(NamedTuple):
-    """Matrices whose rows are whole numbers, in blocks that each have a unit. A kernel set orders them."""
+    """Matrices whose rows are whole numbers, in blocks that each have a step. A kernel set orders them."""
 
     whole: Tensor
-    units: Tensor
+    steps: Tensor
     shape: torch.Size
     block: int
 
@@ -30,9 +30,9 @@ class LayerCache(NamedTuple):
     """Rounded keys, [S, H, blocks x D] and [S, H, blocks], and rounded values, [S, H, D] and [S, H]."""
 
     keys: Tensor
-    key_units: Tensor
+    key_steps: Tensor
     values: Tensor
-    value_units: Tensor
+    value_steps: Tensor
 
 
 def total(x: Tensor, axis: int = -1) -> Tensor:
@@ -80,15 +80,15 @@ class Kernels:
 
     def round(self, x: Tensor, block: int = BLOCK) -> Rounded:
         """Rounds the rows of a matrix, or of a stack of them."""
-        whole, units = _round_blocks(x, block)
+        whole, steps = _round_blocks(x, block)
         return Rounded(
-            whole.flatten(-2)[..., : x.shape[-1]].to(self.whole_type), units[..., 0], x.shape, block
+            whole.flatten(-2)[..., : x.shape[-1]].to(self.whole_type), steps[..., 0], x.shape, block
         )
 
     def remainder(self, x: Tensor) -> Tensor:
         """Returns what rounding each row as one block leaves out."""
-        whole, units = _round_blocks(x, x.shape[-1])
-        left: Tensor = bounded(x - (whole * units)[..., 0, :])
+        whole, steps = _round_blocks(x, x.shape[-1])
+        left: Tensor = bounded(x - (whole * steps)[..., 0, :])
         return left
 
     def product(self, a: Rounded, b: Rounded, onto: Tensor | None = None, *, reuse: bool = False) -> Tensor:
@@ -96,7 +96,7 @@ class Kernels:
         summed = None
         for at, start in enumerate(range(0, a.shape[-1], a.block)):
             left, right = (each.whole[..., start : start + a.block].float() for each in (a, b))
-            term = (left @ right.mT).mul_(a.units[..., :, None, at]).mul_(b.units[..., None, :, at])
+            term = (left @ right.mT).mul_(a.steps[..., :, None, at]).mul_(b.steps[..., None, :, at])
             summed = term if summed is None else summed.add_(term)
         assert summed is not None
         result: Tensor = bounded(summed if onto is None else summed.add_(onto))
@@ -116,10 +116,10 @@ class Kernels:
     ) -> tuple[Tensor, Tensor]:
         """Returns the gradient of x plus `onto`, and each row's part in the gradient of the weight."""
         inverse = _inverse_rms(x, epsilon)
-        unit, weighted = bounded(x * inverse), bounded(gradient * weight)
-        along = bounded(total(weighted * unit) * (1 / x.shape[-1]))
-        own = (weighted - unit * along) * inverse
-        return bounded(own if onto is None else own + onto), gradient * unit
+        normed, weighted = bounded(x * inverse), bounded(gradient * weight)
+        along = bounded(total(weighted * normed) * (1 / x.shape[-1]))
+        own = (weighted - normed * along) * inverse
+        return bounded(own if onto is None else own + onto), gradient * normed
 
     def rotate(self, x_THD: Tensor, cosines: Tensor, sines: Tensor, scale: float) -> Tensor:
         """Turns the first elements of each head by its token's angles, [T, pairs], and scales all."""
@@ -150,9 +150,9 @@ class Kernels:
 
     def store(self, cache: LayerCache, layout: Layout, keys: Tensor, values_THD: Tensor) -> None:
         """Rounds the tokens' keys and values into their slots."""
-        whole, units = _round_blocks(keys, values_THD.shape[-1])
-        scale, value_units = formulas.value_scale(values_THD.abs().amax(-1, keepdim=True))
-        rounded = whole.flatten(-2), units[..., 0], (values_THD * scale).round(), value_units[..., 0]
+        whole, steps = _round_blocks(keys, values_THD.shape[-1])
+        scale, value_steps = formulas.value_scale(values_THD.abs().amax(-1, keepdim=True))
+        rounded = whole.flatten(-2), steps[..., 0], (values_THD * scale).round(), value_steps[..., 0]
         for held, new in zip(cache, rounded, strict=True):
             held.index_copy_(0, layout.slots, new.to(held.dtype))
 
@@ -166,14 +166,14 @@ class Kernels:
             # Padding reads any real token or slot, and is masked.
             own = by_head[:, batch.tokens_BL.clamp(min=0)].unflatten(-1, (group, -1)).flatten(2, 3)
             slots_BN = batch.slots_BN.where(batch.slots_BN >= 0, batch.slots_BN[:, :1])
-            keys, key_units, values, value_units = (each[slots_BN].movedim(2, 0) for each in cache)
-            scores = self.product(self.round(own, width), Rounded(keys, key_units, keys.shape, width))
+            keys, key_steps, values, value_steps = (each[slots_BN].movedim(2, 0) for each in cache)
+            scores = self.product(self.round(own, width), Rounded(keys, key_steps, keys.shape, width))
             ends = batch.ends_BL[:, :, None].expand(-1, -1, group).flatten(1)
             terms, normaliser = exponentials(scores, visible_keys(ends, scores.shape[-1], window))
-            weights, units = _round_blocks(terms * value_units[:, :, None], POSITIONS)
+            weights, steps = _round_blocks(terms * value_steps[:, :, None], POSITIONS)
             summed = torch.zeros((*scores.shape[:-1], width), device=self.device)
             for at, some in enumerate(values.float().split(POSITIONS, 2)):
-                summed += (weights[..., at, : some.shape[2]] @ some).mul_(units[..., at, :])
+                summed += (weights[..., at, : some.shape[2]] @ some).mul_(steps[..., at, :])
             mixed.append(bounded(summed * normaliser).view(heads, -1, group * width)[:, batch.places])
         return torch.cat(mixed, 1).transpose(0, 1).reshape(len(queries), -1, width)
 
@@ -244,14 +244,14 @@ def merged_sizes(sizes_P5: Tensor) -> Tensor:
 
 
 def _round_blocks(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
-    """Returns whole numbers, [..., blocks, block], and their units, [..., blocks, 1]."""
+    """Returns whole numbers, [..., blocks, block], and their steps, [..., blocks, 1]."""
     block = min(block, x.shape[-1])
     # Zeros at the end change nothing.
     blocks = (pad(x, (0, -x.shape[-1] % block)) if x.shape[-1] % block else x).unflatten(-1, (-1, block))
     peak = blocks.abs().amax(-1, keepdim=True)
     squares = formulas.coarse_square(blocks, formulas.coarse_scale(peak))
-    scale, units = formulas.block_scale(peak, squares.sum(-1, keepdim=True, dtype=torch.int32))
-    return (blocks * scale).round_(), units
+    scale, steps = formulas.block_scale(peak, squares.sum(-1, keepdim=True, dtype=torch.int32))
+    return (blocks * scale).round_(), steps
 
 
 def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:

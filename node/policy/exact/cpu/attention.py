@@ -56,11 +56,11 @@ class Scratch:
         self.slots = Longs(start.raw)
         self.keys = start + 2 * room
         self.values = self.keys + room * blocks * width // 2
-        self.key_units = Floats((self.values + room * ceiling(width, LANES) * (LANES // 2)).raw)
-        self.value_units = self.key_units + room * blocks
-        self.scores = self.value_units + room
-        self.weight_units = self.scores + room * QUERIES
-        self.weights = Shorts((self.weight_units + room * QUERIES).raw)
+        self.key_steps = Floats((self.values + room * ceiling(width, LANES) * (LANES // 2)).raw)
+        self.value_steps = self.key_steps + room * blocks
+        self.scores = self.value_steps + room
+        self.weight_steps = self.scores + room * QUERIES
+        self.weights = Shorts((self.weight_steps + room * QUERIES).raw)
 
 
 @Kernel
@@ -71,9 +71,9 @@ def store(
     value_stride: Index,
     slots: Longs,
     keys: Shorts,
-    key_units: Floats,
+    key_steps: Floats,
     values: Shorts,
-    value_units: Floats,
+    value_steps: Floats,
     heads: Index,
     width: Index,
     blocks: Index,
@@ -87,9 +87,9 @@ def store(
                 new_keys + (item * blocks + block) * width,
                 keys + (place * blocks + block) * width,
             )
-            key_units[place * blocks + block] = round_block(source, width, rounded)
+            key_steps[place * blocks + block] = round_block(source, width, rounded)
         source = new_values + (token * value_stride + head * width)
-        scale, value_units[place] = formulas.value_scale(peak_of(source, width))
+        scale, value_steps[place] = formulas.value_scale(peak_of(source, width))
         for at in lanes(width):
             (values + place * width)[at] = (source[at] * scale).round().int().short()
 
@@ -102,9 +102,9 @@ def attend(
     tiles: Longs,
     paths: Longs,
     keys: Shorts,
-    key_units: Floats,
+    key_steps: Floats,
     values: Shorts,
-    value_units: Floats,
+    value_steps: Floats,
     memory: Ints,
     words: Index,
     tile_count: Index,
@@ -118,7 +118,7 @@ def attend(
     """An item is one key head of one tile."""
     shape = Shape(heads, width, blocks, room)
     scratch, packed = Scratch(memory + items.thread * words, shape), Variable(index(0))
-    rounded, units = Shorts.on_stack(QUERIES * MOST_BLOCKS * BLOCK), Floats.on_stack(QUERIES * MOST_BLOCKS)
+    rounded, steps = Shorts.on_stack(QUERIES * MOST_BLOCKS * BLOCK), Floats.on_stack(QUERIES * MOST_BLOCKS)
     normalisers = Floats.on_stack(QUERIES)
     for item in items.each():
         head, tile = item // tile_count, item % tile_count
@@ -127,8 +127,8 @@ def attend(
         same = Variable(packed.value.minimum(length).where(tile > 0, 0))
         for at in loop(0, same.value):
             same.value = same.value.where(scratch.slots[at].equals(path[at]), same.value.minimum(at))
-        _pack_keys(scratch, shape, head, path, same.value, length, Ints(keys.raw), key_units)
-        _pack_values(scratch, shape, head, path, same.value, length, values, value_units)
+        _pack_keys(scratch, shape, head, path, same.value, length, Ints(keys.raw), key_steps)
+        _pack_values(scratch, shape, head, path, same.value, length, values, value_steps)
         packed.value = length
 
         for top in loop(0, count * group, QUERIES):
@@ -140,8 +140,8 @@ def attend(
                 source = queries + _place(first, head, top + row, heads, group) * blocks * width
                 for block in loop(0, blocks):
                     own = row * MOST_BLOCKS + block
-                    units[own] = round_block(source + block * width, width, rounded + own * BLOCK)
-            _score(scratch, shape, rounded, units, low, high)
+                    steps[own] = round_block(source + block * width, width, rounded + own * BLOCK)
+            _score(scratch, shape, rounded, steps, low, high)
             for row in loop(0, height):
                 normalisers[row] = _weigh(
                     scratch, room, row, low, high, position + (top + row) // group + 1, window
@@ -167,7 +167,7 @@ def _pack_keys(
     start: Value,
     stop: Value,
     keys: Ints,
-    units: Floats,
+    steps: Floats,
 ) -> None:
     pairs = shape.blocks * shape.width // 2
     for at in loop(start, stop):
@@ -177,7 +177,7 @@ def _pack_keys(
         for pair in loop(0, pairs):
             packed[pair * LANES] = source[pair]
         for block in loop(0, shape.blocks):
-            scratch.key_units[(panel * shape.blocks + block) * LANES + lane] = units[
+            scratch.key_steps[(panel * shape.blocks + block) * LANES + lane] = steps[
                 place * shape.blocks + block
             ]
 
@@ -190,18 +190,18 @@ def _pack_values(
     start: Value,
     stop: Value,
     values: Shorts,
-    units: Floats,
+    steps: Floats,
 ) -> None:
     for pair in loop(start // 2, ceiling(stop, 2)):
         # Past the end, the last position stands in. Its weight there is zero.
         places = [path[(2 * pair + at).minimum(stop - 1)] * shape.heads + head for at in (0, 1)]
-        scratch.value_units[2 * pair], scratch.value_units[2 * pair + 1] = (units[each] for each in places)
+        scratch.value_steps[2 * pair], scratch.value_steps[2 * pair + 1] = (steps[each] for each in places)
         for at in lanes(shape.width):
             first, second = ((values + each * shape.width)[at].int() for each in places)
             scratch.values[Span(at.start * (shape.room // 2) + pair * LANES)] = paired(first, second)
 
 
-def _score(scratch: Scratch, shape: Shape, rounded: Shorts, units: Floats, low: Value, high: Value) -> None:
+def _score(scratch: Scratch, shape: Shape, rounded: Shorts, steps: Floats, low: Value, high: Value) -> None:
     pairs = shape.width // 2
     for at in loop(low, high, LANES):
         totals = [filled(0, FLOAT) for _ in range(QUERIES)]
@@ -210,7 +210,7 @@ def _score(scratch: Scratch, shape: Shape, rounded: Shorts, units: Floats, low: 
             rows = [Ints((rounded + (row * MOST_BLOCKS + block) * BLOCK).raw) for row in range(QUERIES)]
             for row, summed in enumerate(dot_products(rows, 1, scratch.keys + panel * pairs * LANES, pairs)):
                 totals[row].value += (
-                    summed * units[row * MOST_BLOCKS + block] * scratch.key_units[Span(panel * LANES)]
+                    summed * steps[row * MOST_BLOCKS + block] * scratch.key_steps[Span(panel * LANES)]
                 )
         for row, total in enumerate(totals):
             scratch.scores[Span(row * shape.room + at)] = formulas.bounded(total.value)
@@ -232,11 +232,11 @@ def _weigh(
         at = Span(start)
         terms = formulas.exp(scores[at] - highest).where(visible(at), 0.0)
         summed.value += (terms * ONE).int().long()
-        scores[at] = (terms * scratch.value_units[at]).where(visible(at), 0.0)
+        scores[at] = (terms * scratch.value_steps[at]).where(visible(at), 0.0)
     for start in loop(low, high, POSITIONS):
         count = (ceiling(high - start, LANES) * LANES).minimum(POSITIONS)
-        unit = round_block(scores + start, count, scratch.weights + (row * room + start))
-        scratch.weight_units[row * room + start] = unit
+        step = round_block(scores + start, count, scratch.weights + (row * room + start))
+        scratch.weight_steps[row * room + start] = step
     normaliser: Value = formulas.normaliser(summed.value.reduced(add))
     return normaliser
 
@@ -249,5 +249,5 @@ def _mix(scratch: Scratch, room: Value, column: Value, low: Value, high: Value) 
         for row, summed in enumerate(
             dot_products(rows, 1, panel, ceiling((high - start).minimum(POSITIONS), 2))
         ):
-            totals[row].value += summed * scratch.weight_units[row * room + start]
+            totals[row].value += summed * scratch.weight_steps[row * room + start]
     return [each.value for each in totals]

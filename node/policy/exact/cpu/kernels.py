@@ -29,12 +29,12 @@ class CpuKernels(Kernels):
         (count,), strides = stack or (1,), x.stride()
         panels = count * ceiling(height, LANES)
         whole = torch.empty(panels * ceiling(width, 2) * LANES, dtype=torch.int32)
-        units = torch.empty(panels * ceiling(width, block) * LANES)
+        steps = torch.empty(panels * ceiling(width, block) * LANES)
         kernel, stride = (
             (products.round_rows, strides[-2]) if strides[-1] == 1 else (products.round_columns, strides[-1])
         )
-        kernel(panels, x.numel(), x, whole, units, height, width, block, strides[0], stride)
-        return Rounded(whole, units, x.shape, block)
+        kernel(panels, x.numel(), x, whole, steps, height, width, block, strides[0], stride)
+        return Rounded(whole, steps, x.shape, block)
 
     def remainder(self, x: Tensor) -> Tensor:
         out = torch.empty(x.shape)

@@ -1,6 +1,6 @@
 """Rounding and matrix products in 16-bit integers, which a CPU multiplies up to twice as fast as floats.
 
-A rounded matrix is stored in panels of LANES rows: [panels, pairs of columns, LANES, 2], with its units as
+A rounded matrix is stored in panels of LANES rows: [panels, pairs of columns, LANES, 2], with its steps as
 [panels, blocks, LANES]. One load then gives two columns of a whole panel.
 """
 
@@ -53,12 +53,12 @@ def squares_of(x: Floats, count: Value, scale: Value) -> Value:
 
 
 def round_block(x: Floats, count: Value, whole: Shorts) -> Value:
-    """Writes one block's whole numbers side by side, and returns their unit."""
+    """Writes one block's whole numbers side by side, and returns their step."""
     peak = peak_of(x, count)
-    scale, unit = formulas.block_scale(peak, squares_of(x, count, formulas.coarse_scale(peak)))
+    scale, step = formulas.block_scale(peak, squares_of(x, count, formulas.coarse_scale(peak)))
     for at in lanes(count):
         whole[at] = (x[at] * scale).round().int().short()
-    found: Value = unit
+    found: Value = step
     return found
 
 
@@ -67,16 +67,16 @@ def paired(first: Value, second: Value) -> Value:
 
 
 def dot_products(
-    rows: Sequence[Ints], step: int, panel: Ints, pairs: Value, ahead: Value | None = None
+    rows: Sequence[Ints], stride: int, panel: Ints, pairs: Value, ahead: Value | None = None
 ) -> list[Value]:
-    """Returns each row's sums with the rows of a panel. A row's pairs are `step` apart."""
+    """Returns each row's sums with the rows of a panel. A row's pairs are `stride` apart."""
     sums = [filled(0, INT) for _ in rows]
     for pair in loop(0, pairs):
         if ahead is not None:
             (panel + (pair * LANES + ahead)).prefetch()
         columns = panel[Span(pair * LANES)]
         for row, summed in zip(rows, sums, strict=True):
-            summed.value = _multiply_add(summed.value, row[pair * step], columns)
+            summed.value = _multiply_add(summed.value, row[pair * stride], columns)
     return [each.value.float() for each in sums]
 
 
@@ -97,7 +97,7 @@ def round_rows(
     items: Items,
     x: Floats,
     whole: Ints,
-    units: Floats,
+    steps: Floats,
     rows: Index,
     width: Index,
     block: Index,
@@ -120,7 +120,7 @@ def round_rows(
             scales[ALL] = formulas.coarse_scale(peaks[ALL])
             for row in loop(0, height):
                 squares[row] = squares_of(corner + row * stride, count, scales[row])
-            scales[ALL], units[Span((item * blocks + number) * LANES)] = formulas.block_scale(
+            scales[ALL], steps[Span((item * blocks + number) * LANES)] = formulas.block_scale(
                 peaks[ALL], squares[ALL]
             )
             for row in loop(0, height):
@@ -139,7 +139,7 @@ def round_columns(
     items: Items,
     x: Floats,
     whole: Ints,
-    units: Floats,
+    steps: Floats,
     rows: Index,
     width: Index,
     block: Index,
@@ -164,7 +164,7 @@ def round_columns(
             coarse = formulas.coarse_scale(peak.value)
             for at in loop(0, count):
                 squares.value += formulas.coarse_square(held[Span(at * LANES)], coarse)
-            scale, units[Span((item * blocks + number) * LANES)] = formulas.block_scale(
+            scale, steps[Span((item * blocks + number) * LANES)] = formulas.block_scale(
                 peak.value, squares.value
             )
             panel = whole + (item * ceiling(width, 2) + number * block // 2) * LANES
@@ -177,9 +177,9 @@ def round_columns(
 def product(
     items: Items,
     left: Ints,
-    left_units: Floats,
+    left_steps: Floats,
     right: Ints,
-    right_units: Floats,
+    right_steps: Floats,
     out: Floats,
     onto: Floats,
     onto_stride: Index,
@@ -211,10 +211,10 @@ def product(
                         sums = dot_products(
                             [a + (top + at) for at in range(together)], LANES, b, count, ahead
                         )
-                        units = right_units[Span((item * blocks + number) * LANES)]
+                        steps = right_steps[Span((item * blocks + number) * LANES)]
                         for at, summed in enumerate(sums):
-                            unit = left_units[(own * blocks + number) * LANES + top + at]
-                            totals[Span((top + at) * LANES)] += summed * unit * units
+                            step = left_steps[(own * blocks + number) * LANES + top + at]
+                            totals[Span((top + at) * LANES)] += summed * step * steps
                 for place in lanes((columns - column).minimum(LANES)):
                     for row in loop(0, height):
                         total, below = totals + row * LANES, panel * LANES + row

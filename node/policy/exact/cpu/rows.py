@@ -55,9 +55,9 @@ def remainder(items: Items, x: Floats, out: Floats, width: Index) -> None:
     for row in items.each():
         own = x + row * width
         peak = peak_of(own, width)
-        scale, unit = formulas.block_scale(peak, squares_of(own, width, formulas.coarse_scale(peak)))
+        scale, step = formulas.block_scale(peak, squares_of(own, width, formulas.coarse_scale(peak)))
         for at in lanes(width):
-            (out + row * width)[at] = bounded(own[at] - (own[at] * scale).round() * unit)
+            (out + row * width)[at] = bounded(own[at] - (own[at] * scale).round() * step)
 
 
 @Kernel
@@ -101,16 +101,16 @@ def norm_backward(
     adds: Index,
 ) -> None:
     for row in items.each():
-        own, given, added, weighted, unit = (each + row * width for each in (x, gradient, onto, out, parts))
+        own, given, added, weighted, normed = (each + row * width for each in (x, gradient, onto, out, parts))
         inverse = formulas.rsqrt(total_of_products(own, own, width) * share + epsilon)
         for at in lanes(width):
-            unit[at], weighted[at] = bounded(own[at] * inverse), bounded(given[at] * weight[at])
-        along = bounded(total_of_products(weighted, unit, width) * share)
+            normed[at], weighted[at] = bounded(own[at] * inverse), bounded(given[at] * weight[at])
+        along = bounded(total_of_products(weighted, normed, width) * share)
         for at in lanes(width):
             weighted[at] = bounded(
-                (weighted[at] - unit[at] * along) * inverse + added[at].where(adds > 0, 0.0)
+                (weighted[at] - normed[at] * along) * inverse + added[at].where(adds > 0, 0.0)
             )
-            unit[at] = given[at] * unit[at]
+            normed[at] = given[at] * normed[at]
 
 
 @Kernel

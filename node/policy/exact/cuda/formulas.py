@@ -85,7 +85,7 @@ def truncated(x: tensor) -> tensor:
 
 @triton.jit
 def round_rows(x: tensor) -> tuple[tensor, tensor]:
-    """Rounds each row as one block, and returns its whole numbers and their unit."""
+    """Rounds each row as one block, and returns its whole numbers and their step."""
     peak = tl.max(tl.abs(x), 1)
     scale, inverse = powers(peak, 10, LEAST)
     coarse, top = nearest(x * scale[:, None]).to(tl.int32), nearest(peak * scale)

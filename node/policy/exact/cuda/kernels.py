@@ -28,11 +28,11 @@ class CudaKernels(Kernels):
     def round(self, x: Tensor, block: int = BLOCK) -> Rounded:
         *stack, height, width = x.shape
         blocks, padded = _pieces(width, block), _power_of_two(min(block, width))
-        whole, units = self._empty(*x.shape, dtype=torch.float16), self._empty(*stack, height, blocks)
+        whole, steps = self._empty(*x.shape, dtype=torch.float16), self._empty(*stack, height, blocks)
         shape, together = (height, width, block, x.stride(0), *x.stride()[-2:]), SIZE // padded
         grid = ((stack[0] if stack else 1) * _pieces(height, together), blocks)
-        self.launch(products.round_blocks, grid, x, whole, units, *shape, ROWS=together, BLOCK=padded)
-        return Rounded(whole, units, x.shape, block)
+        self.launch(products.round_blocks, grid, x, whole, steps, *shape, ROWS=together, BLOCK=padded)
+        return Rounded(whole, steps, x.shape, block)
 
     def remainder(self, x: Tensor) -> Tensor:
         out = self._empty(*x.shape)

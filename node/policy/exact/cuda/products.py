@@ -15,7 +15,7 @@ POSITIONS = constexpr(plain.POSITIONS)
 def round_blocks(
     x: tensor,
     whole: tensor,
-    units: tensor,
+    steps: tensor,
     rows: tensor,
     width: tensor,
     block: tensor,
@@ -33,18 +33,18 @@ def round_blocks(
     given = tl.load(
         x + matrix * stack + row[:, None] * row_stride + column[None, :] * column_stride, inside, 0.0
     )
-    rounded, unit = formulas.round_rows(given)
+    rounded, step = formulas.round_rows(given)
     place = matrix * rows + row
     tl.store(whole + place[:, None] * width + column[None, :], rounded.to(tl.float16), inside)
-    tl.store(units + place * tl.cdiv(width, block) + number, unit, row < rows)
+    tl.store(steps + place * tl.cdiv(width, block) + number, step, row < rows)
 
 
 @triton.jit
 def product(
     left: tensor,
-    left_units: tensor,
+    left_steps: tensor,
     right: tensor,
-    right_units: tensor,
+    right_steps: tensor,
     out: tensor,
     onto: tensor,
     onto_stride: tensor,
@@ -70,11 +70,11 @@ def product(
             a = tl.load(left + own[:, None] * width + at[None, :], at[None, :] < end, 0.0)
             b = tl.load(right + other[None, :] * width + at[:, None], at[:, None] < end, 0.0)
             summed = tl.dot(a, b, summed)
-        own_unit, other_unit = (
-            tl.load(left_units + own * blocks + number),
-            tl.load(right_units + other * blocks + number),
+        own_step, other_step = (
+            tl.load(left_steps + own * blocks + number),
+            tl.load(right_steps + other * blocks + number),
         )
-        total += summed * own_unit[:, None] * other_unit[None, :]
+        total += summed * own_step[:, None] * other_step[None, :]
     inside = (row < rows)[:, None] & (column < columns)[None, :]
     if ADDS:
         total += tl.load(onto + row[:, None] * onto_stride + column[None, :], inside, 0.0)
@@ -88,9 +88,9 @@ def store(
     value_stride: tensor,
     slots: tensor,
     keys: tensor,
-    key_units: tensor,
+    key_steps: tensor,
     values: tensor,
-    value_units: tensor,
+    value_steps: tensor,
     count: tensor,
     heads: tensor,
     width: tensor,
@@ -103,26 +103,26 @@ def store(
     inside = (row < count)[:, None] & (at < width)
     place = tl.load(slots + row // heads, row < count, 0) * heads + row % heads
     for block in tl.static_range(BLOCKS):
-        whole, unit = formulas.round_rows(
+        whole, step = formulas.round_rows(
             tl.load(new_keys + (row * BLOCKS + block)[:, None] * width + at, inside, 0.0)
         )
         tl.store(keys + (place * BLOCKS + block)[:, None] * width + at, whole.to(tl.float16), inside)
-        tl.store(key_units + place * BLOCKS + block, unit, row < count)
+        tl.store(key_steps + place * BLOCKS + block, step, row < count)
     given = tl.load(
         new_values + (row // heads * value_stride + row % heads * width)[:, None] + at, inside, 0.0
     )
-    whole, unit = formulas.round_values(given)
+    whole, step = formulas.round_values(given)
     tl.store(values + place[:, None] * width + at, whole.to(tl.float16), inside)
-    tl.store(value_units + place, unit, row < count)
+    tl.store(value_steps + place, step, row < count)
 
 
 @triton.jit
 def _scores(
     queries: tensor,
-    query_units: tensor,
+    query_steps: tensor,
     own: tensor,
     keys: tensor,
-    key_units: tensor,
+    key_steps: tensor,
     seen: tensor,
     width: tensor,
     BLOCKS: constexpr,
@@ -133,21 +133,21 @@ def _scores(
         query, key = own * BLOCKS + block, seen * BLOCKS + block
         a = tl.load(queries + query[:, None] * width + at[None, :], at[None, :] < width, 0.0)
         b = tl.load(keys + key[None, :] * width + at[:, None], at[:, None] < width, 0.0)
-        total += tl.dot(a, b) * tl.load(query_units + query)[:, None] * tl.load(key_units + key)[None, :]
+        total += tl.dot(a, b) * tl.load(query_steps + query)[:, None] * tl.load(key_steps + key)[None, :]
     return bounded(total)
 
 
 @triton.jit
 def attend(
     queries: tensor,
-    query_units: tensor,
+    query_steps: tensor,
     out: tensor,
     tiles: tensor,
     paths: tensor,
     keys: tensor,
-    key_units: tensor,
+    key_steps: tensor,
     values: tensor,
-    value_units: tensor,
+    value_steps: tensor,
     heads: tensor,
     group: tensor,
     width: tensor,
@@ -178,7 +178,7 @@ def attend(
         for start in range(low, high, POSITIONS):
             place = start + tl.arange(0, POSITIONS)
             seen = tl.load(path + tl.minimum(place, high - 1)) * heads + head
-            scores = _scores(queries, query_units, own, keys, key_units, seen, width, BLOCKS, WIDTH)
+            scores = _scores(queries, query_steps, own, keys, key_steps, seen, width, BLOCKS, WIDTH)
             visible = (place[None, :] < end) & (place[None, :] >= end - window)
             peak = tl.maximum(peak, tl.max(tl.where(visible, scores, -MOST), 1))
 
@@ -186,12 +186,12 @@ def attend(
         for start in range(low, high, POSITIONS):
             place = start + tl.arange(0, POSITIONS)
             seen = tl.load(path + tl.minimum(place, high - 1)) * heads + head
-            scores = _scores(queries, query_units, own, keys, key_units, seen, width, BLOCKS, WIDTH)
+            scores = _scores(queries, query_steps, own, keys, key_steps, seen, width, BLOCKS, WIDTH)
             visible = (place[None, :] < end) & (place[None, :] >= end - window)
             terms = tl.where(visible, formulas.exp(scores - peak[:, None]), 0.0)
             summed += tl.sum(formulas.truncated(terms * ONE), 1)
-            weights, unit = formulas.round_rows(terms * tl.load(value_units + seen)[None, :])
+            weights, step = formulas.round_rows(terms * tl.load(value_steps + seen)[None, :])
             held = tl.load(values + seen[:, None] * width + at, at < width, 0.0)
-            total += tl.dot(weights.to(tl.float16), held) * unit[:, None]
+            total += tl.dot(weights.to(tl.float16), held) * step[:, None]
         mixed = bounded(total * formulas.normaliser(summed)[:, None])
         tl.store(out + own[:, None] * width + at, mixed, (wanted < count * group)[:, None] & (at < width))

@@ -26,8 +26,8 @@ def _whole_rows(
 def remainder(x: tensor, out: tensor, rows: tensor, width: tensor, ROWS: constexpr, WIDTH: constexpr) -> None:
     at, _, inside = _whole_rows(rows, width, ROWS, WIDTH)
     given = tl.load(x + at, inside, 0.0)
-    whole, unit = formulas.round_rows(given)
-    tl.store(out + at, bounded(given - whole * unit[:, None]), inside)
+    whole, step = formulas.round_rows(given)
+    tl.store(out + at, bounded(given - whole * step[:, None]), inside)
 
 
 @triton.jit
@@ -68,12 +68,12 @@ def norm_backward(
     at, column, inside = _whole_rows(rows, width, ROWS, WIDTH)
     own, given = tl.load(x + at, inside, 0.0), tl.load(gradient + at, inside, 0.0)
     inverse = formulas.rsqrt(formulas.row_totals(own * own) * share + epsilon)
-    unit, weighted = bounded(own * inverse), bounded(given * tl.load(weight + column, column < width, 0.0))
-    found = (weighted - unit * bounded(formulas.row_totals(weighted * unit) * share)) * inverse
+    normed, weighted = bounded(own * inverse), bounded(given * tl.load(weight + column, column < width, 0.0))
+    found = (weighted - normed * bounded(formulas.row_totals(weighted * normed) * share)) * inverse
     if ADDS:
         found += tl.load(onto + at, inside, 0.0)
     tl.store(out + at, bounded(found), inside)
-    tl.store(parts + at, given * unit, inside)
+    tl.store(parts + at, given * normed, inside)
 
 
 @triton.jit
