@@ -145,7 +145,7 @@ def uneven_batch():
         {"grpo.objective": "dapo"},
         {"grpo.objective": "dr_grpo", "sampling.temperature": 0.7},
         {"grpo.objective": "gspo", "grpo.max_grad_norm": 0.0},
-        {"grpo.min_probability": 0.001},
+        {"grpo.min_probability": 0.0058},
     ],
 )
 def test_each_objectives_gradient_and_figures_agree_with_float32s(settings):
