@@ -61,7 +61,7 @@ class Compiling(CudaKernels):
         compiled = kernel.warmup(*arguments, grid=grid, **constants, **self._options)
         names = re.findall(r"^\s*(?:@\S+\s+)?([a-z][\w.:]+)\s", compiled.asm["ptx"], re.MULTILINE)
         own = self.found.setdefault(kernel.__name__, {"instructions": [], "shared": 0})
-        floating = {each for each in names if re.search(r"\.b?f(16|32|64)|\.tf32", each)}
+        floating = {each for each in names if re.search(r"[.:][bt]?f(16|32|64)", each)}
         own["instructions"] = sorted({*own["instructions"], *floating})
         own["shared"] = max(own["shared"], compiled.metadata.shared)
 
