@@ -67,7 +67,7 @@ def test_a_native_swarm_refuses_a_machine_that_rounds_differently_and_lends_its_
     join = ["--join", founder.invite(uses=2)]
     refused = nodes.start("unlike", *join, *flags, prefix=unlike)
     doctor = nodes.start("doctor", *join, "--groups", 1, prefix=unlike, subcommand="doctor")
-    assert (refused.wait(), doctor.wait()) == (1, 1)
+    assert (refused.wait(), doctor.wait()) == (2, 1)
     for said in (refused.log, doctor.output):
         assert all(
             each in " ".join(said.split()) for each in ("rounds differently", "arithmetic=exact", "calibrate")
