@@ -32,7 +32,10 @@ SHAPE = {
     "num_key_value_heads": 3,
     "tie_word_embeddings": True,
 }
-SETTINGS = {"grpo.prompts": 2, "grpo.group": 8, "grpo.lr": 1e-5, "task.examples": 4}
+ROWS = Path(__file__).resolve().parents[1] / "examples/sums.csv"
+SETTINGS = {"grpo.prompts": 2, "grpo.group": 8, "grpo.lr": 1e-5, "task.data": str(ROWS), "task.examples": 4}
+# The embedded tokenizer has no words for an instruction.
+SETTINGS |= {"task.instruction": ""}
 
 
 def save_random_model(folder: Path) -> None:

@@ -59,7 +59,6 @@ SWARMS = {
         "rounds": 2,
         "grpo.prompts": 40,
         "grpo.group": 2,
-        "task.examples": 1,
         "grpo.min_probability": 0.02,
     },
     "tiny-moe": {"model.name": "tiny-moe", "sampling.max_tokens": 24},
