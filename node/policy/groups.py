@@ -12,6 +12,7 @@ from dgrpo.node.policy.exact import doubles
 from dgrpo.node.policy.exact.head import logprobs_of
 from dgrpo.node.policy.model import Model, Tokens
 from dgrpo.node.policy.packing import Episode, completion_readout, pack
+from dgrpo.node.policy.prefills import scoring_readouts
 from dgrpo.node.swarm.training_settings import GrpoSettings
 
 Value = TypeVar("Value")
@@ -73,12 +74,10 @@ def _least_chances(
 
     def passes() -> Iterator[tuple[list[int], Tensor]]:
         if exact := model.exact:
-            for order, states_TD in exact.completion_states(
-                [(each.prompt, each.completion) for each in episodes]
-            ):
+            for order, readout in scoring_readouts(model, episodes):
                 tokens_T = np.concatenate([episodes[index].completion for index in order])
                 logprobs_T = logprobs_of(
-                    exact.kernels, exact.transformer.head, states_TD, tokens_T, temperature
+                    exact.kernels, exact.transformer.head, readout.states_TD, tokens_T, temperature
                 )
                 yield order, torch.from_numpy(doubles.ordinary(doubles.exp(logprobs_T)))
             return
