@@ -73,6 +73,13 @@ class Speed(BaseModel):
     speedup: float | None
 
 
+class AmendmentStatus(BaseModel):
+    # The first round that goes by it.
+    round: int
+    # Such as `set grpo.lr = 7.5e-05`.
+    text: str
+
+
 class Status(_Named):
     version: Literal[1] = 1
     swarm_id: str
@@ -138,5 +145,11 @@ class Status(_Named):
     evicted_peers: list[PeerStatus] = []
     # None until a round has been timed.
     speed: Speed | None = None
+    # What the founder has changed, oldest first. Only the latest few.
+    amendments: list[AmendmentStatus] = []
+    # The swarm's last round, once the founder has named one.
+    stop_round: int | None = None
+    # The last round of each peer that the founder removed.
+    removed: dict[PeerId, int] = {}
     # Its URL, which whoever reads the status fills in.
     dashboard: str | None = None
