@@ -1,4 +1,7 @@
-"""Finds out which fast paths an architecture allows, by comparing each with plain forward passes."""
+"""Finds out which fast paths an architecture allows, by comparing each with plain forward passes.
+
+A model that fails one, such as a recurrent, ALiBi or sliding-window model, takes a slower path.
+"""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,8 @@
-"""The seeded sampler. A completion depends on its prompt, seed and the weights, not on its batch."""
+"""The seeded sampler. A completion depends on its prompt, seed and the weights, not on its batch.
+
+Rows whose tokens are the same so far are computed as one, finished rows leave the batch, and only candidates
+get noise.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

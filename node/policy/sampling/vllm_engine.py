@@ -1,4 +1,8 @@
-"""Runs vLLM in this process, beside the learner. Its seeded noise is the transformers sampler's."""
+"""Runs vLLM in this process, beside the learner. Its seeded noise is the transformers sampler's.
+
+Its completions are only drafts, since it rounds in its own way and its noise is an internal that may change.
+It keeps a cache of a fixed size and never sleeps, so that a CPU can test all of it.
+"""
 
 import logging
 import os
