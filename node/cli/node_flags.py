@@ -29,7 +29,7 @@ EvaluateEvery = Annotated[
     Option(
         min=0,
         metavar="N",
-        help="Rounds between held-out measurements; 0 is never. The default, a multiple of 10, "
+        help="Rounds between held-out measurements; 0 is only the first and last. The default "
         "adds at most a tenth to the swarm's completions.",
     ),
 ]

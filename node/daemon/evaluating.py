@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.daemon.standing import Standing
 from dgrpo.node.daemon.startup import Resources
-from dgrpo.node.errors import Halt
+from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.metrics.incremental_evaluation import IncrementalEvaluation
 from dgrpo.node.metrics.measures import Evaluation, RoundSummary, merit
 from dgrpo.node.store.best import keep_weights, kept_round, kept_weights
@@ -21,9 +21,8 @@ from dgrpo.node.swarm.manifest import Manifest
 
 log = logging.getLogger(__name__)
 
-# How much of `grace` a member may spend between two rounds, and how long when it is asked to stop.
+# How much of `grace` a member may spend between two rounds.
 GRACE_FRACTION = 0.25
-STOPPING_SECONDS = 5.0
 # In the status, beside the first and the best. The ledger has them all.
 LATEST_SHOWN = 20
 
@@ -89,14 +88,20 @@ class Evaluator:
             await self._advance(round_number, deadline)
 
     async def on_stop(self, round_number: int) -> None:
-        """Measure the last round: to the end if it is the planned one, and otherwise for a moment."""
-        if round_number == self._plan.rounds:
+        """Measure the last round, after any that is still being measured."""
+        if not self._enabled or (round_number in self._rewards and not self._challenger):
+            return
+        log.info(
+            "measuring round %d on held-out prompts before stopping; a second Ctrl-C leaves that to `export`",
+            round_number,
+        )
+        try:
             await self.measure(round_number)
-        elif self._every:
-            deadline = time.monotonic() + STOPPING_SECONDS
-            await self._advance(round_number, deadline)
-            if await self._begin(round_number):
-                await self._advance(round_number, deadline)
+        except (Halt, InputError) as error:
+            if round_number == self._plan.rounds:
+                raise
+            # After a failure, a service manager would start a node that was asked to stop.
+            log.warning("round %d is left unmeasured: %s", round_number, error)
 
     async def measure(self, round_number: int) -> None:
         """Measure a round to the end, however long that takes. The trainer must hold its weights."""
@@ -123,8 +128,9 @@ class Evaluator:
         if not (challenger := self._challenger):
             return
         job = challenger.evaluation.advance if challenger.round == held_round else self._advance_from_file
+        activity = f"measuring round {challenger.round} on held-out prompts"
         try:
-            with self._standing.doing("measuring on held-out prompts"), self._standing.stopwatch.paused():
+            with self._standing.doing(activity), self._standing.stopwatch.paused():
                 evaluation = await self._node.worker.run(job, deadline)
         except Halt as error:
             if deadline == math.inf and challenger.round == held_round:

@@ -78,6 +78,8 @@ class Monitor:
     def _diagnosis(self) -> Diagnosis | None:
         if hang := self._worker.hang():
             return Diagnosis(hang, is_stuck=True)
+        if self._standing.is_stopping:
+            return None
         diagnosis = self._watchdog.diagnose(time.monotonic())
         # Checking a large contribution is work, not a wait.
         is_routine = self._is_checking() or self._standing.activity or self._is_brief(self._activity())
@@ -95,6 +97,8 @@ class Monitor:
         chain = self._inbox.chain
         if self._worker.hang():
             return "waiting"
+        if self._standing.is_stopping:
+            return "stopping"
         if activity.text == STARTING:
             return "starting"
         if self._watchdog.swarm_round > self._standing.round + 2:

@@ -5,10 +5,10 @@ import logging
 import math
 import secrets
 import signal
-from collections.abc import Callable
-from contextlib import AsyncExitStack, suppress
+from collections.abc import AsyncIterator, Callable, Coroutine
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from heapq import nlargest
-from typing import Protocol
+from typing import Any, Protocol
 
 from dgrpo.node.daemon.driver import Driver
 from dgrpo.node.daemon.freezing import end_if_frozen
@@ -19,7 +19,8 @@ from dgrpo.node.daemon.replica import Replica
 from dgrpo.node.daemon.standing import Standing
 from dgrpo.node.daemon.startup import Resources, enter_swarm
 from dgrpo.node.daemon.transfer import Downloads
-from dgrpo.node.daemon.waiting import alongside
+from dgrpo.node.daemon.waiting import Tasks, alongside
+from dgrpo.node.errors import Finished
 from dgrpo.node.metrics.measures import RoundSummary
 from dgrpo.node.net.directory import Directory
 from dgrpo.node.net.rpc import serving
@@ -68,7 +69,7 @@ async def _take_part(plan: Plan, node: Resources, audience: Audience) -> None:
     member = Member(_setup(plan, node), genesis, node.ledger, replica.files, model, now)
     monitor, stopped = Monitor(home, member, standing, downloads, node), "stopped"
 
-    is_stopping, node.worker.watch = asyncio.Event(), node.trainer.hang
+    is_stopping, is_hung, node.worker.watch = asyncio.Event(), asyncio.Event(), node.trainer.hang
 
     def stop() -> None:
         is_stopping.set()
@@ -84,6 +85,7 @@ async def _take_part(plan: Plan, node: Resources, audience: Audience) -> None:
         log.warning("%s", stopped)
         # Not as a failure, after which a service manager would start it again.
         driver.end()
+        is_hung.set()
 
     def on_open() -> None:
         tasks.start(network.directory.keep_published())
@@ -94,7 +96,10 @@ async def _take_part(plan: Plan, node: Resources, audience: Audience) -> None:
         async with alongside() as tasks:
             links = Links(network, reply_bytes(genesis.manifest), tasks)
             driver = Driver(member, node.ledger, replica, links, downloads, tasks, on_open)
-            async with serving(network.tunnel, driver, request_bytes(genesis.manifest)):
+            async with (
+                _measuring_afterwards(replica, tasks, is_hung),
+                serving(network.tunnel, driver, request_bytes(genesis.manifest)),
+            ):
                 tasks.start(monitor.run())
                 tasks.start(_keep_addresses(home, network.directory, member, driver))
                 tasks.start(_heed_requests(home, driver))
@@ -111,6 +116,26 @@ async def _take_part(plan: Plan, node: Resources, audience: Audience) -> None:
         with suppress(OSError):
             home.remember(addresses=network.directory.known)
             monitor.write(stopped)
+
+
+@asynccontextmanager
+async def _measuring_afterwards(
+    replica: Replica, tasks: Tasks, is_hung: asyncio.Event
+) -> AsyncIterator[None]:
+    """Measure the last round once the node has left in good order, when no peer waits for it any more."""
+
+    async def unless_hung(job: Coroutine[Any, Any, None]) -> None:
+        await asyncio.wait([tasks.start(job), tasks.start(hung())], return_when=asyncio.FIRST_COMPLETED)
+
+    async def hung() -> None:
+        await is_hung.wait()
+
+    try:
+        yield
+    except Finished:
+        await unless_hung(replica.measure_last_round(was_put_out=True))
+        raise
+    await unless_hung(replica.measure_last_round())
 
 
 def _setup(plan: Plan, node: Resources) -> Setup:

@@ -33,7 +33,9 @@ def observe(home: Home, stale_seconds: float = STALE_SECONDS) -> Status | NoStat
     now, running = read_stored(home.status_file, Status, "`start` writes it again"), home.is_running()
     if now is None:
         return _without_status(home, running)
-    if not running:
+    if not running and now.phase == "stopping":
+        now.phase, now.state = "stopped", f"stopped before it had measured round {now.round}"
+    elif not running:
         now.phase, now.state = "stopped", KILLED if now.running else now.state
     elif not now.running:
         now.phase, now.state = "starting", "starting or stopping"

@@ -73,6 +73,7 @@ class Replica:
         self._speedometer = Speedometer(node.trainer)
         self._model = ModelState(0, b"")
         self._saved_round, self._saved_at = 0, time.monotonic()
+        self._is_closed = False
         # Of the latest pass. Only the worker's thread touches them.
         self._checker: Checker | None = None
         self._own_probe: tuple[float, ...] | None = None
@@ -152,10 +153,22 @@ class Replica:
             case jobs.Open() if self._standing.halted_at is None:
                 await self._evaluator.on_start(self._model.round)
             case jobs.Close():
-                await self._run(abandon_round, self._trainer)
-                await self._save_checkpoint()
-                await self._evaluator.on_stop(self._model.round)
+                await self._close()
         return True
+
+    async def measure_last_round(self, *, was_put_out: bool = False) -> None:
+        """Measure the weights that the member ended on. One that the swarm put out has yet to save them."""
+        # A halt's rollback has measured its round, and a node that was stopped while it started has no last.
+        if self._standing.halted_at is None and (self._is_closed or was_put_out):
+            self._standing.is_stopping = True
+            await self._close()
+            await self._evaluator.on_stop(self._model.round)
+
+    async def _close(self) -> None:
+        """Go back to the last whole round, and save it."""
+        await self._run(abandon_round, self._trainer)
+        await self._save_checkpoint()
+        self._is_closed = True
 
     def prune(self, due: Prune) -> None:
         prune(self._node.ledger, self.files, self._retention, due, self._home.invited_round())

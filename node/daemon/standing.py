@@ -29,6 +29,8 @@ class Standing:
         self.speed: Speed | None = None
         # Whether it is a member that is not catching up, as the monitor last found.
         self.keeps_up = False
+        # Whether it has left the swarm, and only measures its last round.
+        self.is_stopping = False
         self._counted_round = 0
 
     @contextmanager

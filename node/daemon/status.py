@@ -16,7 +16,7 @@ THIS_NODE, EVICTED, CONNECTED, CONNECTING, UNKNOWN = LINKS = (
     "unknown",
 )
 
-Phase = Literal["starting", "training", "catching up", "waiting", "stopped"]
+Phase = Literal["starting", "training", "catching up", "waiting", "stopping", "stopped"]
 
 
 class _Named(BaseModel):

@@ -14,16 +14,15 @@ from dgrpo.node.store.recovery import resumable_genesis
 from support.nodes import LOOPBACK
 from support.trainers import small_manifest
 
-_NOBODY = SimpleNamespace(ready=lambda founded: None, round_applied=lambda summary: None)
 
-
-def train(folder, rounds, settings=None, model=None, **plan):
+def train(folder, rounds, settings=None, model=None, on_round=lambda summary: None, **plan):
     """Founds a swarm in the folder, or resumes the one that is there."""
     home = Home(folder)
     manifest, local = published(small_manifest(settings), Local(model=model, device="cpu", threads=1))
+    audience = SimpleNamespace(ready=lambda founded: None, round_applied=on_round)
     with home.locked():
         resumable_genesis(home)
-        asyncio.run(run_node(Plan(home, local, (LOOPBACK,), manifest, rounds=rounds, **plan), _NOBODY))
+        asyncio.run(run_node(Plan(home, local, (LOOPBACK,), manifest, rounds=rounds, **plan), audience))
     return home
 
 

@@ -85,6 +85,17 @@ def slow_evaluation(seconds):
     Trainer.sample = slowly
 
 
+def evaluation_waits(while_exists):
+    """Hold up each held-out measurement for as long as a file exists."""
+
+    def waiting(job, *given, **named):
+        while job.__name__ == "advance" and Path(while_exists).exists():
+            time.sleep(0.05)
+        return job(*given, **named)
+
+    _around_each_job(waiting)
+
+
 def stuck_in_first_update():
     from dgrpo.node.daemon import replica
 

@@ -1,9 +1,11 @@
 """The `pause` and `leave` commands, which take a running node out of its swarm."""
 
+import logging
 import time
 
 from dgrpo.node.cli import options
 from dgrpo.node.cli.commands.status import read_status
+from dgrpo.node.cli.views.terminal import number
 from dgrpo.node.errors import InputError
 from dgrpo.node.metrics.measures import best_round
 from dgrpo.node.paths import user_path
@@ -11,11 +13,13 @@ from dgrpo.node.protocol.membership.roster import FOR_GOOD
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
 
+log = logging.getLogger(__name__)
+
 POLL_EVERY = 0.2
 
 
 def pause(home_folder: options.HomeFolder = options.DEFAULT_HOME) -> None:
-    """Leave at the end of the round, and stop.
+    """Leave at the end of the round, measure it, and stop.
 
     That frees the device. `start` resumes.
     """
@@ -41,13 +45,27 @@ def _leave(home: Home, request: bytes) -> None:
     read_status(home.folder)
     with replacing(home.leave_file) as draft:
         draft.write_bytes(request)
-    while home.is_running():
-        time.sleep(POLL_EVERY)
+    _wait_until_stopped(home)
     status = read_status(home.folder)
     unheard = " The swarm did not agree on that in time, and still counts on it." * (
         status.member and status.members > 1
     )
     print(f"The node stopped after round {status.round}.{unheard}")
+    if status.halted_at is not None:
+        return
+    if last := status.held_out.get(status.round):
+        print(f"Its held-out reward is {number(last.reward)}.")
+    else:
+        print("That round has not been measured; `export --round last` measures it.")
     best = best_round(status.held_out)
-    if best != status.round and any(status.held_out) and status.halted_at is None:
+    if best != status.round and any(status.held_out):
         print(f"`export` takes round {best}, the best that was measured; `--round last` takes the latest.")
+
+
+def _wait_until_stopped(home: Home) -> None:
+    is_told = False
+    while home.is_running():
+        if not is_told and (status := read_status(home.folder)).phase == "stopping":
+            log.info("the node has left, and is measuring round %d on held-out prompts", status.round)
+            is_told = True
+        time.sleep(POLL_EVERY)

@@ -40,6 +40,8 @@ def headline(status: Status | NoStatus) -> str:
             return f"waiting{what if is_said else f': {status.state}'}{so_far}"
         case "starting":
             return status.state if status.state.startswith("starting") else f"starting: {status.state}"
+        case "stopping":
+            return f"stopping: {status.state}"
         case "stopped":
             how = KILLED if status.state == KILLED else "stopped"
             return f"{how} after round {status.round}{status.state.removeprefix(how)}"

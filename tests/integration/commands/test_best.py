@@ -1,5 +1,7 @@
 """Periodic measurements, and the best weights that a node keeps."""
 
+import signal
+
 import pytest
 from support.homes import answer, best_round, digests, measured, train
 
@@ -7,6 +9,8 @@ from dgrpo.node.cli.commands.status import read_status
 from dgrpo.node.config.manifest_file import resolve_manifest
 from dgrpo.node.daemon import evaluating
 from dgrpo.node.daemon.evaluating import Evaluator, default_interval
+from dgrpo.node.errors import Halt
+from dgrpo.node.metrics.incremental_evaluation import IncrementalEvaluation
 from dgrpo.node.store.best import kept_round
 from dgrpo.node.store.checkpoint import load_checkpoint
 from dgrpo.node.store.home import Home
@@ -39,6 +43,39 @@ def test_with_no_time_to_spare_a_measurement_takes_several_rounds_and_changes_no
     # One completion after each round: round 2's fourth comes after round 5.
     assert measured(home) == {at: measured(undisturbed)[at] for at in (0, 2, 6, 8)}
     assert digests(home) == digests(undisturbed)
+
+
+@pytest.fixture
+def stop_in_round_3():
+    """Sends this process the signal from a node's round, and then puts back the handlers."""
+    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    yield lambda summary: summary.round == 3 and signal.raise_signal(signal.SIGTERM)
+    for number, handler in handlers.items():
+        signal.signal(number, handler)
+
+
+def test_a_signal_ends_a_measurement_under_way_and_measures_the_last_round(
+    undisturbed, tmp_path, monkeypatch, stop_in_round_3
+):
+    monkeypatch.setattr(evaluating, "GRACE_FRACTION", 0.0)
+    home = train(tmp_path, None, SETTINGS, on_round=stop_in_round_3, evaluate_every=2)
+    assert list(measured(home)) == [0, 2, 3] == list(read_status(home.folder).held_out)
+    assert measured(home)[2] == measured(undisturbed)[2]
+
+
+def test_a_last_measurement_that_fails_does_not_fail_a_node_that_was_asked_to_stop(
+    tmp_path, monkeypatch, caplog, stop_in_round_3
+):
+    def fail(self, deadline):
+        raise Halt("out of memory")
+
+    def on_round(summary):
+        monkeypatch.setattr(IncrementalEvaluation, "advance", fail)
+        stop_in_round_3(summary)
+
+    home = train(tmp_path, None, SETTINGS, on_round=on_round, evaluate_every=0)
+    assert "round 3 is left unmeasured: out of memory" in caplog.text
+    assert (list(measured(home)), read_status(home.folder).state) == ([0], "stopped")
 
 
 @pytest.mark.walkthrough
