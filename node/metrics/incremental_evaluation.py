@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 from dgrpo.node.metrics.evaluation import Evaluable, evaluation_of, held_out_draws
 from dgrpo.node.metrics.measures import Evaluation
+from dgrpo.node.metrics.samples import HELD_OUT_QUESTIONS, Answer, answer_of
 from dgrpo.node.policy.model.model import Tokens
 
 # The first batches say little about the pace, so each is at most this many times all before it.
@@ -49,6 +50,15 @@ class IncrementalEvaluation:
             if scored := [reward for reward in rewards if reward is not None]:
                 means.append(statistics.mean(scored))
         return statistics.stdev(means) / len(means) ** 0.5 if len(means) > 1 else None
+
+    def first_answers(self) -> list[Answer]:
+        """Return a finished evaluation's first completion of each of the first few prompts."""
+        trainer, answers = self.trainer, []
+        firsts = self._completions[:: trainer.manifest.task.eval_samples][:HELD_OUT_QUESTIONS]
+        for row, tokens in zip(trainer.dataset.held_out, firsts, strict=False):
+            text = trainer.model.decode_completion(tokens)
+            answers.append(answer_of(row.question, text, trainer.score(row, text, tokens).reward))
+        return answers
 
     def _affordable(self, wanted: int, deadline: float) -> int:
         """Return how many completions to sample next, going by the pace so far."""

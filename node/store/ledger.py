@@ -213,6 +213,22 @@ class Ledger:
     def evaluations(self) -> dict[int, str]:
         return dict(self._database.execute("SELECT round, json FROM evaluations ORDER BY round"))
 
+    def keep_note(self, name: str, json: str) -> None:
+        """Store something to show the operator, in place of any note of that name. No note is pruned."""
+        with self._database:
+            self._database.execute("BEGIN")
+            # Made here, since the ledgers of earlier releases lack it.
+            self._database.execute(
+                "CREATE TABLE IF NOT EXISTS notes (name TEXT PRIMARY KEY, json TEXT NOT NULL)"
+            )
+            self._database.execute("INSERT OR REPLACE INTO notes VALUES (?, ?)", (name, json))
+
+    def notes(self) -> dict[str, bytes]:
+        """Return each note's JSON, by its name."""
+        if not self._database.execute("SELECT 1 FROM sqlite_master WHERE name = 'notes'").fetchone():
+            return {}
+        return dict(self._database.execute("SELECT name, CAST(json AS BLOB) FROM notes"))
+
     def _keep_sync_point(self, chain: Chain, file: str | None) -> None:
         row = (chain.height.round, encode_state(chain), file)
         self._database.execute("INSERT OR REPLACE INTO landmarks VALUES (?, ?, ?)", row)
