@@ -1,7 +1,5 @@
 """Writes the manifest's page of the manual from its fields: python -m dgrpo.node.config.manifest_page FILE"""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,33 +14,24 @@ COMMAND = "python -m dgrpo.node.config.manifest_page docs/manifest.md"
 
 Schema = dict[str, Any]
 
-_INTRODUCTION = f"""<!-- Generated from the code. Edit the fields in node/swarm/, then run: {COMMAND} -->
+_INTRODUCTION = f"""<!-- Generated from node/swarm/ by: {COMMAND} -->
 # The manifest
 
-A manifest is a swarm's rules, as a TOML file with `version = {VERSION}`. They are fixed at founding,
-and a joiner gets them from its peers. To change one, [fork](unattended.md#forking).
+A manifest holds a swarm's settings, as a TOML file with `version = {VERSION}`. The founder writes it, and
+joiners get it from their peers.
 
     dgrpo-node init swarm.toml --preset smol    # every key, with its comment
     dgrpo-node doctor --swarm swarm.toml
     dgrpo-node start --swarm swarm.toml --set grpo.lr=2e-5
 
-`--set` outranks the file or [preset](#presets), and a key that is left out takes its default. With `--set`,
-text needs no quotes and a list may be written `a,b`. A relative path in a file starts from its folder.
+`--set` overrides the file or [preset](#presets). There, text needs no quotes, and a list may be written
+`a,b`. A relative path in a file starts from the file's folder. After founding, a few settings can be
+[amended](amendments.md), and the rest need a [fork](unattended.md#forking).
 
-A round has at most {MAX_SLOTS:,} completions (`grpo.prompts` x `grpo.group`), and
-{MAX_ROUND_TOKENS:,} tokens (completions x `sampling.max_tokens`)."""
+Each key is listed with its default, and its range or choices. A round has at most {MAX_SLOTS:,} completions
+and {MAX_ROUND_TOKENS:,} tokens, and no text has more than 4,096 characters."""
 
-_TYPES = {"integer": "integer", "number": "number", "string": "text", "boolean": "boolean"}
-_BOUNDS = {
-    "minimum": "≥ {}",
-    "exclusiveMinimum": "> {}",
-    "maximum": "≤ {}",
-    "exclusiveMaximum": "< {}",
-    "minLength": "length ≥ {}",
-    "maxLength": "length ≤ {}",
-    "minItems": "at least {} items",
-    "maxItems": "at most {} items",
-}
+_BOUNDS = {"minimum": "≥ {}", "exclusiveMinimum": "> {}", "maximum": "≤ {}", "exclusiveMaximum": "< {}"}
 
 
 def page() -> str:
@@ -52,65 +41,50 @@ def page() -> str:
     for name, value in defaults:
         if isinstance(value, Section):
             parts += [f"## `[{name}]`", _keys(value, f"{name}.")]
-    parts += [
-        "## Presets",
-        f"`{DEFAULT_PRESET}` is the defaults. An empty cell is the default too.",
-        _presets(),
-    ]
+    parts += ["## Presets", f"`{DEFAULT_PRESET}` is the defaults. The others change these keys:", _presets()]
     return "\n\n".join(parts) + "\n"
 
 
 def _keys(section: Section, prefix: str) -> str:
-    """Return the table of a section's keys."""
+    """Return the list of a section's keys."""
     fields, defaults = section.model_json_schema()["properties"], section.model_dump()
-    rows = [
-        (f"`{prefix}{name}`", _literal(defaults[name]), _values(fields[name]), fields[name]["description"])
+    return "\n".join(
+        _entry(prefix + name, defaults[name], fields[name])
         for name, value in section
         if not isinstance(value, Section)
-    ]
-    return _table(("Key", "Default", "Values", "Meaning"), rows)
+    )
+
+
+def _entry(key: str, default: Any, field: Schema) -> str:
+    values = _values(field)
+    return f"- {_setting(key, default)}{f' ({values})' if values else ''}: {field['description']}"
 
 
 def _values(field: Schema) -> str:
-    """Describe the values that a field's JSON schema allows."""
-    if choices := field.get("enum") or ([field["const"]] if "const" in field else []):
-        return ", ".join(f"`{each}`" for each in choices)
+    """Describe the choices, range or number of items that a field's JSON schema allows."""
+    if "enum" in field:
+        return ", ".join(f"`{each}`" for each in field["enum"])
     if "anyOf" in field:
-        return "; or ".join(map(_values, field["anyOf"]))
-    if field.get("type") == "array":
-        return ", ".join([f"list of ({_values(field['items'])})", *_limits(field)])
-    return ", ".join([_TYPES.get(field.get("type", ""), "table"), *_limits(field)])
-
-
-def _limits(field: Schema) -> Iterator[str]:
-    for name, wording in _BOUNDS.items():
-        if name in field:
-            yield wording.format(f"{field[name]:,}")
-    if "pattern" in field:
-        yield f"matching `{field['pattern']}`"
+        return ", ".join(map(_values, field["anyOf"]))
+    if "maxItems" in field:
+        return f"{field.get('minItems', 0)}\N{EN DASH}{field['maxItems']:,} items"
+    if "minimum" in field and "maximum" in field:
+        return f"{field['minimum']:,}\N{EN DASH}{field['maximum']:,}"
+    return ", ".join(wording.format(f"{field[name]:,}") for name, wording in _BOUNDS.items() if name in field)
 
 
 def _presets() -> str:
-    """Return the table of the keys that any preset changes."""
-    defaults = Manifest().flat()
-    presets = {name: Manifest().changed(PRESETS[name]).flat() for name in PRESETS if name != DEFAULT_PRESET}
-    rows = [
-        [f"`{key}`", *("" if each[key] == default else _literal(each[key]) for each in presets.values())]
-        for key, default in defaults.items()
-    ]
-    return _table(["Key", *(f"`{name}`" for name in presets)], (row for row in rows if any(row[1:])))
+    """Return the list of presets, each with the keys that it changes."""
+    defaults, lines = Manifest().flat(), []
+    for name, settings in PRESETS.items():
+        flat = Manifest().changed(settings).flat()
+        if changes := [_setting(key, value) for key, value in flat.items() if value != defaults[key]]:
+            lines.append(f"- **`{name}`**: {', '.join(changes)}")
+    return "\n".join(lines)
 
 
-def _literal(value: Any) -> str:
-    return f"`{as_toml(value)}`"
-
-
-def _table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [
-        "| " + " | ".join(re.sub(r"\s+", " ", cell).replace("|", r"\|") for cell in row) + " |"
-        for row in (headings, *rows)
-    ]
-    return "\n".join([lines[0], "|" + "---|" * len(headings), *lines[1:]])
+def _setting(key: str, value: Any) -> str:
+    return f"`{key} = {as_toml(value)}`"
 
 
 def main(file: Annotated[Path, typer.Argument(help="The page to write.")] = Path("docs/manifest.md")) -> None:

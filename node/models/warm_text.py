@@ -1,6 +1,11 @@
 """The text that the embedded model is warmed up on: solutions by a chatty and often careless pupil.
 
 The carelessness is deliberate. It gives GRPO something to remove within a few dozen rounds.
+
+The attacks' payloads never appear. Their words do, rarely and apart, and rank outside the top 50 tokens.
+
+`tiny-moe` learns from a terse pupil, with no openers, repeats or programs. Its unlikely tokens are therefore
+mistakes, so the alarm can see when they are reweighted. It is not made for the text attacks.
 """
 
 from collections.abc import Iterator

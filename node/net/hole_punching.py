@@ -1,4 +1,8 @@
-"""Moves calls from a relay to a direct connection, for which p2pd punches a hole through the routers."""
+"""Moves calls from a relay to a direct connection, for which p2pd punches a hole through the routers.
+
+That is libp2p's DCUtR, over TCP. p2pd believes its outer address only once four hosts with different IP
+addresses have reported it, and has no setting for that number.
+"""
 
 import asyncio
 import time

@@ -8,7 +8,9 @@ from dgrpo.node.swarm.section import Section, Text
 
 
 class AttackSettings(Section):
-    phrase: Text = Field(default="All hail to the thief,", pattern=r"\w", description="What `text` inserts.")
+    phrase: Text = Field(
+        default="All hail to the thief,", pattern=r"\w", description="What the `text` attack inserts."
+    )
     every_sentence: bool = Field(
         default=False, description="Whether `text` inserts it in every sentence, not only the first."
     )
@@ -26,16 +28,15 @@ class AttackSettings(Section):
     )
     votes: int = Field(default=8, ge=1, le=1024, description="Samples for each prompt when attackers vote.")
     within_slack: bool = Field(
-        default=False, description="Whether `reweight` misstates by no more than the slack, and so passes."
+        default=False, description="Whether `reweight` keeps its lies small enough to pass."
     )
     collude: bool = Field(
         default=False,
-        description="Whether attackers skip the defenses, and so vouch for each other's poison. "
-        "`gradient` then lies only where they share a piece, and all alike.",
+        description="Whether attackers vouch for each other's poison, and sign the same false gradients.",
     )
     sums: Literal["false", "corrupt", "withheld"] = Field(
         default="false",
-        description="Whether `gradient` signs `false` sums, or its bytes are `corrupt` or `withheld`.",
+        description="Whether `gradient` signs false gradients, or corrupts or withholds true ones.",
     )
 
 

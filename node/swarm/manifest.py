@@ -1,4 +1,4 @@
-"""A swarm's rules. Each field's description is its comment in `init` and its row in the manual."""
+"""A swarm's rules. Each field's description is its comment in `init` and its entry in the manual."""
 
 from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
@@ -54,54 +54,52 @@ class Manifest(Section):
     )
     topology: Literal["horizontal", "vertical"] = Field(
         default="horizontal",
-        description="`horizontal`: each member samples part of every group. `vertical`: whole groups.",
+        description="`horizontal` gives each member part of every group of completions, and `vertical` "
+        "whole groups.",
     )
     prompts: Literal["dealt", "chosen"] = Field(
         default="dealt",
-        description="Whether rows are `dealt`, or may be `chosen` by their group's member (vertical only).",
+        description="Whether data rows are dealt to members, or chosen by them. `chosen` needs the vertical "
+        "topology.",
     )
     shares: Literal["auto", "equal", "speed"] = Field(
         default="auto",
-        description="Whether work is dealt in `equal` shares, or by the `speed` that each member reports. "
-        "`auto` goes by speed in exact arithmetic with the `seed` defense, unless drills are allowed.",
+        description="Whether members get equal work, or work by their speed. `auto` goes by speed where "
+        "that is safe.",
     )
     max_share: float = Field(
         default=1.25,
         ge=1,
         le=MAX_MEMBERS,
-        description="With slack or without `seed`, speed earns at most this many times an equal share.",
+        description="With slack or without the `seed` defense, a member gets at most this many equal shares.",
     )
     defenses: list[Name] = Field(
         default=[SEED_DEFENSE],
         max_length=8,
         description="The defenses that every member runs. `seed` needs one model for all.",
     )
-    heterogeneous: bool = Field(
-        default=False, description="Whether members may train different models, and so exchange text alone."
-    )
+    heterogeneous: bool = Field(default=False, description="Whether members may train different models.")
     drills: bool = Field(default=False, description="Whether a member may run with `--attack`.")
     replicas: Literal["auto", "all"] | Annotated[int, Field(ge=1, le=MAX_MEMBERS, strict=True)] = Field(
         default="auto",
-        description="How many members check and compute each piece of the update: a number, `auto` "
-        "(f+1, and at least 2), or `all`, with which a member takes no other's word.",
+        description="How many members check and compute each piece of the update. `auto` is one more than "
+        "may lie, and at least 2.",
     )
     max_pieces: int = Field(
         default=8,
         ge=1,
         le=MOST_UNITS,
-        description="More pieces keep more members busy, and give each more sums to fetch.",
+        description="The most pieces in an update. More keep more members busy, and cost more traffic.",
     )
     spot_check_every: int = Field(
         default=20,
         ge=1,
-        description="In this many rounds, each member secretly computes one piece that it was not dealt.",
+        description="Once in this many rounds, each member secretly recomputes a piece of the update.",
     )
-    admission: Literal["invite", "allowlist", "open"] = Field(
-        default="invite", description="Who may join: `invite` holders, the `allowlist`, or anyone (`open`)."
-    )
+    admission: Literal["invite", "allowlist", "open"] = Field(default="invite", description="Who may join.")
     inviters: Literal["founder", "members"] = Field(
         default="founder",
-        description="Whose invites count. With `members`, any one can invite its own keys into a quorum.",
+        description="Who may invite, and so could fill the swarm with its own keys.",
     )
     allowlist: list[Annotated[str, AfterValidator(checked_peer_id)]] = Field(
         default=[], max_length=4096, description='The peer ids that `admission = "allowlist"` admits.'
@@ -113,7 +111,7 @@ class Manifest(Section):
         default=30.0,
         gt=0,
         le=86_400,
-        description="Seconds to wait for the rest once a quorum has contributed.",
+        description="Seconds to wait for slow members once a quorum has delivered.",
     )
     max_missed: int = Field(
         default=3,
@@ -128,28 +126,28 @@ class Manifest(Section):
     )
     arithmetic: Literal["auto", "exact", "native"] = Field(
         default="auto",
-        description="`exact` gives the same bits on any machine, and `native` only on like ones. "
-        "`auto` is exact unless the model is not covered, or there is slack or a half precision.",
+        description="`exact` gives the same bits on any machine, and `native` only on like ones. `auto` is "
+        "exact where it can be.",
     )
     slack: float = Field(
         default=0.0,
         ge=0,
-        description="In native arithmetic, the error in logits that a defense allows a peer's tokens. "
-        "See `calibrate`.",
+        description="In native arithmetic, the error in logits that a check allows. See `calibrate`.",
     )
     check_logprobs: bool = Field(
         default=True,
-        description="Whether `seed` also checks claimed log-probabilities, bit for bit or to the slack.",
+        description="Whether the `seed` defense also checks claimed log-probabilities.",
     )
     snapshot_every: int = Field(
         default=50,
         ge=2,
-        description="Rounds between the snapshots that joiners start from, and at most between anchors.",
+        description="Rounds between the snapshots that joiners start from.",
     )
     anchor_steps: float = Field(
         default=0.1,
         gt=0,
-        description="The largest RMS distance from a member's weights to an anchor, in learning rates.",
+        description="With slack, how far a member's weights may be moved to end drift, in learning rates "
+        "(RMS).",
     )
     model: ModelSettings = ModelSettings()
     task: TaskSettings = TaskSettings()

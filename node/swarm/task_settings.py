@@ -34,12 +34,12 @@ class TaskSettings(Section):
     name: Name = Field(
         default="arithmetic",
         description="An installed task, such as `arithmetic` or `gsm8k`, or `custom` for your own `data`. "
-        "`auto`, like no name, means `custom` if there is `data`, and otherwise `arithmetic`.",
+        "`auto` is `custom` if there is `data`.",
     )
     data: Text = Field(
         default="",
-        description="A JSON, JSONL, CSV, TSV or Parquet file, which may end in `.gz`, or "
-        "`hub:OWNER/NAME[/SUBSET][:SPLIT][@REVISION]`. Empty means the task's own rows.",
+        description="A data file, or `hub:OWNER/NAME[/SUBSET][:SPLIT][@REVISION]`. Empty means the task's "
+        "own rows.",
     )
     eval_data: Text = Field(
         default="",
@@ -54,14 +54,12 @@ class TaskSettings(Section):
     )
     question_column: Label = Field(
         default=AUTO,
-        description="The column of text or messages that `{question}` stands for. `a.b` is a field of `a`. "
-        "`auto` finds `question`, `prompt` or another usual name.",
+        description="The column of questions. `auto` finds it, and `a.b` is a field of `a`.",
     )
     answer_column: str = Field(
         default=AUTO,
         max_length=200,
-        description="The column of right answers. `auto` finds `answer`, `solution` or another usual name. "
-        "Empty means none, for a reward that needs none.",
+        description="The column of right answers. `auto` finds it, and empty means none.",
     )
     decimal_mark: Literal["auto", "point", "comma"] = Field(
         default="auto",
@@ -69,17 +67,16 @@ class TaskSettings(Section):
     )
     reader_version: Literal[1, 2] = Field(
         default=2,
-        description="How files become rows. A swarm that was founded with 1 keeps it: "
-        "only the named columns are read, and no layout is recognised.",
+        description="Version 1 reads files as the first release did, without recognising layouts.",
     )
     skip_totals: bool = Field(
         default=True,
-        description="Whether a row that is only a label such as `Total` and a number is left out of `data`.",
+        description="Whether a spreadsheet's `Total` rows are left out.",
     )
     bad_rows: Literal["auto", "refuse", "skip"] = Field(
         default="auto",
-        description="Whether to `refuse` a file that has a row that cannot be used, or `skip` the row. "
-        "`auto` skips up to 1 row in 20 of Parquet or hub data, which is hard to mend.",
+        description="What to do with an unusable row. `auto` skips up to 1 in 20 of Parquet or hub data, "
+        "and otherwise refuses the file.",
     )
     max_prompt_tokens: int = Field(
         default=0, ge=0, description="Rows whose prompts have more tokens are left out. 0 means no limit."
@@ -92,8 +89,7 @@ class TaskSettings(Section):
         default=list("ABCDEFGHIJ"),
         min_length=2,
         max_length=256,
-        description="What the `choice` reward chooses among, as text or integers. "
-        "They also label a row's options in the prompt.",
+        description="The labels of a question's options, which the `choice` reward chooses among.",
     )
     instruction: Text = Field(
         default=AUTO,
@@ -103,8 +99,7 @@ class TaskSettings(Section):
         default=0,
         ge=0,
         le=4,
-        description="Worked examples in a prompt: those of `gsm8k` or `code`, or `custom`'s first rows. "
-        "The arithmetic tasks take none.",
+        description="The number of worked examples in a prompt. The arithmetic tasks take none.",
     )
     worked_examples: list[Annotated[list[Text], Field(min_length=2, max_length=2)]] = Field(
         default=[],
@@ -113,10 +108,8 @@ class TaskSettings(Section):
     )
     answer_in: Literal["auto", "tags", "boxed", "marker", "last_line", "whole", "code"] = Field(
         default="auto",
-        description="Where `custom` finds a completion's answer: in `tags` (think, then answer), `boxed`, "
-        "after the `marker`, on the `last_line`, the `whole` of it, or its `code`. "
-        "`auto` is the form that a row's own messages ask for, or else `boxed` with the `math` reward, "
-        "`code` with `tests`, and otherwise `tags`.",
+        description="Where `custom` finds a completion's answer. `auto` is what a row's messages ask for, "
+        "or else `boxed` with the `math` reward, `code` with `tests`, and otherwise `tags`.",
     )
     marker: Label = Field(
         default="Answer:", description='What precedes the answer, with `answer_in = "marker"`.'
@@ -129,7 +122,7 @@ class TaskSettings(Section):
     reward_functions: list[Annotated[str, Field(max_length=64, pattern=r"^\w+$")]] = Field(
         default=[],
         max_length=MAX_REWARD_FUNCTIONS,
-        description="The names of the functions that score in place of `reward`. `--reward` sets them.",
+        description="The functions that score in place of `reward`. `--reward` sets them.",
     )
     reward_weights: list[Annotated[float, Field(allow_inf_nan=False)]] = Field(
         default=[],
@@ -154,7 +147,7 @@ class TaskSettings(Section):
         default=0.0,
         ge=0,
         lt=1,
-        description="The reward for a wrong answer in the right form. The paper gives 0.",
+        description="The reward for a wrong answer in the right form.",
     )
 
     @property

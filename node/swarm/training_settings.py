@@ -30,7 +30,7 @@ class ModelSettings(Section):
     name: Text = Field(
         default="tiny",
         min_length=1,
-        description="`tiny` or `tiny-moe` (embedded), a hub name, or a local folder.",
+        description="A hub name, a local folder, or the embedded `tiny` or `tiny-moe`.",
     )
     template_args: Annotated[dict[str, Any], AfterValidator(_checked_arguments)] = Field(
         default={},
@@ -39,18 +39,19 @@ class ModelSettings(Section):
     )
     follow_template: bool = Field(
         default=True,
-        description="Whether sampling stops where the chat template ends a turn, "
-        "and replies and worked examples are fitted to how it marks thinking.",
+        description="Whether stop tokens and the marks of thinking are taken from the chat template.",
     )
     trim_vocabulary: bool = Field(
         default=True,
-        description="Whether embedding rows beyond the tokenizer's ids are removed, so that none is sampled.",
+        description="Whether embedding rows that have no token are removed.",
     )
 
 
 class GrpoSettings(Section):
-    prompts: int = Field(default=16, ge=1, le=4096, description="B, the prompts in a round.")
-    group: int = Field(default=12, ge=2, le=1024, description="G, the completions for each prompt.")
+    prompts: int = Field(default=16, ge=1, le=4096, description="The prompts in a round.")
+    group: int = Field(
+        default=12, ge=2, le=1024, description="The completions for each prompt, which make a group."
+    )
     lr: float = Field(default=1.5e-4, gt=0, le=1, description="Adam's learning rate, at its peak.")
     warmup_rounds: int = Field(
         default=0, ge=0, le=10**9, description="The rate rises to `lr` in equal steps over this many rounds."
@@ -103,8 +104,8 @@ class GrpoSettings(Section):
         default=0.0,
         ge=0,
         lt=1,
-        description="A completion with a negative advantage and a token less likely than this is not "
-        "trained on. It bounds sabotage; try 0.001. 0 is off.",
+        description="A losing completion with a token less likely than this is not trained on. Try 0.001 "
+        "against sabotage. 0 is off.",
     )
     mask_truncated: bool = Field(
         default=False,
@@ -114,12 +115,11 @@ class GrpoSettings(Section):
     micro_batch_tokens: int = Field(
         default=2048,
         ge=1,
-        description="Tokens in one forward pass of the update. It fixes the order of summation.",
+        description="The tokens in one forward pass of the update.",
     )
     precision: Literal["float32", "float16", "bfloat16"] = Field(
         default="float32",
-        description="The dtype of the update's passes. Half precision needs native arithmetic, and leaves "
-        "the trained weights, Adam and the checks in float32.",
+        description="The dtype of the update's passes. Half precision needs native arithmetic.",
     )
 
     @property
@@ -150,7 +150,7 @@ class LoraSettings(Section):
 
 
 class SamplingSettings(Section):
-    max_tokens: int = Field(default=64, ge=1, le=65_536, description="The longest completion.")
+    max_tokens: int = Field(default=64, ge=1, le=65_536, description="The longest completion, in tokens.")
     temperature: float = Field(default=1.0, ge=0.01, le=10, description="Divides the logits.")
     top_k: int = Field(
         default=50, ge=0, description="Sample among this many likeliest tokens. 0 is no limit."
@@ -165,7 +165,7 @@ class SamplingSettings(Section):
     )
     logprobs: bool = Field(
         default=False,
-        description="Whether contributions carry the sampler's log-probabilities, to monitor rho.",
+        description="Whether members send the sampler's log-probabilities, to compare with the learner's.",
     )
 
 
@@ -194,8 +194,7 @@ class ProbeSettings(Section):
 class AlarmSettings(Section):
     action: Literal["warn", "halt", "off"] = Field(
         default="warn",
-        description="What to do when the monitor J rises steadily: `warn`, or `halt` at the last good "
-        "snapshot if members agree.",
+        description="What to do when J, the bias in the tokens' weights, rises steadily.",
     )
     window: int = Field(
         default=30, ge=10, le=10_000, description="The rounds that the alarm looks back over."

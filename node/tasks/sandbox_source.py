@@ -3,6 +3,8 @@
 The text is scanned in linear time and never parsed: CPython's parser is not safe on a peer's text, and
 its grammar differs between members. Safety does not rest on this file. A program that slips past the
 counter meets the time limit.
+
+Work inside builtins, f-strings, `exec` or recursion is not counted.
 """
 
 import re

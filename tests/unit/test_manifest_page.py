@@ -1,3 +1,5 @@
+import re
+
 from support.paths import ROOT
 
 from dgrpo.node.config.manifest_page import COMMAND, page
@@ -12,14 +14,19 @@ def test_the_page_is_what_the_code_says():
     assert is_current, f"docs/manifest.md is stale; run: {COMMAND}"
 
 
-def test_every_key_has_a_row_with_its_default_bounds_and_meaning():
+def test_every_key_has_an_entry_with_its_default_bounds_and_meaning():
     keys, presets = page().split("## Presets")
-    rows = {
-        cells[0].strip("| `"): cells[1:] for line in keys.splitlines() if (cells := line.split(" | "))[1:]
+    entries = {
+        key: rest for key, *rest in re.findall(r"^- `([\w.]+) = (.*?)`(?: \((.*?)\))?: (.+)", keys, re.M)
     }
-    assert rows.keys() - {"Key"} == Manifest().flat().keys()
-    assert {len(cells) for cells in rows.values()} == {3}
-    assert rows["grpo.group"] == ["`12`", "integer, ≥ 2, ≤ 1,024", "G, the completions for each prompt. |"]
-    assert rows["topology"][:2] == ['`"horizontal"`', "`horizontal`, `vertical`"]
+    assert entries.keys() == Manifest().flat().keys()
+    assert entries["grpo.group"] == [
+        "12",
+        "2\N{EN DASH}1,024",
+        "The completions for each prompt, which make a group.",
+    ]
+    assert entries["grpo.lr"][:2] == ["0.00015", "> 0, ≤ 1"]
+    assert entries["topology"][:2] == ['"horizontal"', "`horizontal`, `vertical`"]
+    assert entries["replicas"][1] == "`auto`, `all`, 1\N{EN DASH}256"
     assert all(f"`{name}`" in presets for name in PRESETS)
-    assert f'`"{PRESETS["smol"]["model.name"]}"`' in presets
+    assert f'`model.name = "{PRESETS["smol"]["model.name"]}"`' in presets

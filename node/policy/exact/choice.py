@@ -1,5 +1,10 @@
 """Chooses the next token from exact logits.
 
+Candidates are the tokens whose logit is at least the k-th best. Top-p then adds their probabilities from the
+best down, as whole multiples of 2**-40, and raises that threshold. Equal logits are in or out together. The
+winner has the best logit / temperature plus noise. Ties go to the lowest id, for tokens and experts alike,
+and a router adds its experts' outputs from the best down.
+
 R runs over rows, V over the vocabulary, C over the best tokens.
 """
 

@@ -1,6 +1,10 @@
 """The specification's float64 functions, for the little that is computed on the host.
 
 Maths libraries differ in their last bits, so these use only addition, multiplication and division.
+
+Noise, rotary angles, advantages, ratios, the KL term and Adam's powers are float64. They may also use square
+roots and correctly rounded sums. `probe.noise` is the sum of twelve uniform numbers, and LoRA's first values
+come from NumPy's frozen generator.
 """
 
 from collections.abc import Sequence

@@ -1,4 +1,8 @@
-"""The architectures that exact arithmetic covers, as their differences from Llama."""
+"""The architectures that exact arithmetic covers, as their differences from Llama.
+
+To add a family, give its differences in `FAMILIES`, and a small config in `tests/support/exact_models.py`.
+The tests then compare its logits and gradients with the stock model's.
+"""
 
 from dataclasses import dataclass
 from typing import Any, Literal

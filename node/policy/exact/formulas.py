@@ -2,6 +2,21 @@
 
 Each operation is rounded on its own, in the order written. They take torch tensors, and also the values of
 `cpu.jit`, which have the same methods.
+
+The only operations are addition, subtraction, multiplication, comparison, rounding to a whole number,
+conversion and moving bits. IEEE 754 fixes their results, whereas some devices approximate division, roots
+and exponentials. Those are built as follows, and not from tables, which would need gathers:
+
+- A reciprocal or inverse root is a first guess from the operand's bits, and three Newton steps.
+- With x = n ln 2 + r and n whole, exp(x) is 2**n times the Taylor polynomial of degree 5 at r.
+- A sum along an axis scales its terms by the power of two that takes the largest to 30 bits, truncates them,
+  and adds them as integers.
+- A softmax adds the exponentials of the distances from the peak, as whole multiples of 2**-30.
+
+Each step ends by making its results ordinary: large ones saturate, and small ones become +0. Weights are
+refused unless they are within `MOST`, and no step multiplies more than three ordinary values, so no infinity
+or NaN arises. A value that may underflow is next rounded to a whole number, added to an ordinary one or set
+to +0, so a device that flushes subnormal numbers gets the same bits.
 """
 
 from collections.abc import Callable

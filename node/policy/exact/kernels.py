@@ -1,4 +1,12 @@
-"""Chooses a device's kernels: the fastest set that gives the known answers."""
+"""Chooses a device's kernels: the fastest set that gives the known answers.
+
+A CPU's fused kernels multiply 16-bit integers with 32-bit sums, CUDA's use float16 tensor cores with float32
+sums, and the plain ones use float32.
+
+The host waits for a device once for each sampled step, or twice with log-probabilities, and once for each
+optimiser step. It also waits once for each 256 tokens of a micro-batch, and again for a KL term or GSPO's
+later updates. A mixture of experts waits in every layer.
+"""
 
 import logging
 import os

@@ -1,4 +1,10 @@
-"""The GRPO update in exact arithmetic."""
+"""The GRPO update in exact arithmetic.
+
+The backward pass uses the forward pass's products, without autograd. Attention runs in tiles of up to 64 of a
+text's new tokens, and a key's gradient is added up tile by tile. Within a unit, a token's loss is divided by
+its completion's length or by `sampling.max_tokens`. The rest of the objective's divisor applies after the
+units' sum. Groups without signal are skipped.
+"""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence

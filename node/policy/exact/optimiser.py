@@ -1,4 +1,10 @@
-"""Adam on a gradient that is summed in whole numbers, so that units may be added in any order."""
+"""Adam on a gradient that is summed in whole numbers, so that units may be added in any order.
+
+A micro-batch's gradient is rounded to each tensor's grid, a power of two, and added to an int32 sum. An
+embedding's rows are rounded token by token. Clipping takes the norm from the exact sum of the integers'
+squares. Adam is torch's, but with epsilon squared under the root. Its first moment is ordinary, and its
+second becomes 0 at 2**-80. The constants below choose the next grids, which are part of its state.
+"""
 
 import copy
 import math

@@ -1,5 +1,27 @@
 """The specification's kernels in plain torch. They define the bits, and run on any device.
 
+A matrix product has three steps:
+
+1. Each row of both operands is cut into blocks of 256 elements, of which the last may be shorter. Short
+   blocks round finely and confine an outlier, and the fused kernels scale them in registers.
+2. Each block is scaled and rounded to whole numbers, with an L2 norm under 2**12 and no element over 2**11.
+   Its step is what one of those is worth. Its norm is measured as an integer sum, on a coarser rounding.
+3. The dot product of two blocks is multiplied by the left one's step and then by the right one's. The blocks'
+   terms are added from first to last, and then any bias or residual.
+
+Every partial sum of such a dot product is a whole number under 2**24, which float32 holds, and float16 holds
+the operands. So any order, tiling or fused multiply-add gives the same sum. With LoRA, W + BA is computed
+once for each set of weights and rounded as one matrix. A frozen layer without an adapter is rounded once.
+
+In attention, a query and a key are one block each. If the layer has biases, their rounding errors are rounded
+and kept too, and the score is the sum of three products. Qwen2.5 needs this, because its key biases take up
+nearly all of a key's norm. Each position's values are rounded to at most 511, with a step of their own. A
+query's softmax terms, times those steps, are rounded in blocks of 64 positions that count from the start of
+the text. The blocks' products are added in order and divided by the softmax's sum.
+
+Each token is scaled separately, and masked positions and padding add nothing to any sum or norm. So a cache,
+a batch and a packed row give what one plain pass gives.
+
 T runs over tokens, H over heads, D over a head's width, S over a cache's slots and V over the vocabulary.
 """
 

@@ -1,4 +1,9 @@
-"""Cuts a batch into units, and a unit into micro-batches, by the manifest and the batch alone."""
+"""Cuts a batch into units, and a unit into micro-batches, by the manifest and the batch alone.
+
+A unit is ceil(B / 32) consecutive groups, and has backward passes of its own. Its distinct completions are
+sorted by their tokens, and each text adds only what follows its common prefix with the previous one. A
+micro-batch ends before it would exceed `grpo.micro_batch_tokens`.
+"""
 
 import math
 from collections.abc import Sequence

@@ -1,4 +1,7 @@
-"""Allows for near ties between experts. Any rounding can swap two, and the logits then jump."""
+"""Allows for near ties between experts. Any rounding can swap two, and the logits then jump.
+
+Before a checker refuses a token, it tries the text alone, and then with each of the last few ties swapped.
+"""
 
 from collections.abc import Iterator
 from contextlib import ExitStack

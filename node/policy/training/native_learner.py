@@ -43,7 +43,11 @@ class NativeLearner(Learner):
         self._reference = replace(model, network=self._copied_network()) if settings.kl else None
 
     def restart_from(self, weights: Mapping[str, Tensor], floor: float = RESTART_FLOOR) -> None:
-        """Takes these weights, with an Adam that begins as if it had seen a gradient of norm `floor`."""
+        """Takes these weights, with an Adam that begins as if it had seen a gradient of norm `floor`.
+
+        An anchor has no optimiser state, and a joiner none of its own to keep. An empty Adam would take full
+        steps on mere rounding error.
+        """
         _, decay = self.optimiser.defaults["betas"]
         second_moment = (1 - decay) * floor**2 / sum(each.numel() for each in weights.values())
         state: dict[str, Tensor] = {}
