@@ -14,6 +14,7 @@ from collections.abc import Iterable
 import typer
 
 from dgrpo.node.config.local import Local
+from dgrpo.node.protocol.chain.amendments import Amendments
 from dgrpo.node.protocol.chain.chain import Chain
 from dgrpo.node.protocol.chain.states import state_digest
 from dgrpo.node.protocol.consensus.agreement import Action, Agreement, Proposal, Vote
@@ -60,7 +61,9 @@ def agree(chain: Chain, block: Block) -> list[Proposal | Vote]:
 def one_round(trainer: Trainer, size: int) -> dict[str, float]:
     keys = {key.peer_id: key for key in (Key(digest_of(str(each).encode())) for each in range(size))}
     genesis = make_genesis(trainer.manifest, min(keys), {})
-    chain = Chain(Height(1), genesis.swarm, Roster(genesis, tuple(sorted(keys))))
+    chain = Chain(
+        Height(1), genesis.swarm, Roster(genesis, tuple(sorted(keys))), Amendments(genesis.manifest)
+    )
 
     def signed(signer: PeerId, kind: Kind, body: bytes) -> Signed:
         return sign(keys[signer], genesis.swarm, chain.height, kind, body)

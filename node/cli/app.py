@@ -6,6 +6,7 @@ import sys
 import typer
 
 from dgrpo.node.cli.commands import (
+    amend,
     calibrate,
     dashboard,
     doctor,
@@ -49,6 +50,8 @@ for command in (
     export.export,
     leave.pause,
     leave.leave,
+    amend.stop,
+    amend.remove,
     fork.fork,
     relay.relay,
     score.score,
@@ -56,6 +59,7 @@ for command in (
     replay.replay,
 ):
     app.command()(command)
+app.command("set")(amend.set_settings)
 app.command("eval")(export.evaluate)
 
 

@@ -15,6 +15,8 @@ from dgrpo.node.daemon.startup import Resources
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.metrics.incremental_evaluation import IncrementalEvaluation
 from dgrpo.node.metrics.measures import Evaluation, RoundSummary, merit
+from dgrpo.node.protocol.chain.amendments import Amendments
+from dgrpo.node.round.amending import with_settings
 from dgrpo.node.store.best import keep_weights, kept_round, kept_weights
 from dgrpo.node.store.files import move_durably
 from dgrpo.node.swarm.manifest import Manifest
@@ -43,6 +45,8 @@ class Evaluator:
         self._plan = plan
         self._node = node
         self._standing = standing
+        # The latest that the node has seen.
+        self.amendments = Amendments(node.genesis.manifest)
         self._file = plan.home.challenger_file
         trainer, prompts = node.trainer, len(node.trainer.dataset.held_out)
         self._enabled = plan.evaluate and prompts > 0
@@ -60,7 +64,7 @@ class Evaluator:
         if left_over is not None and left_over in self._rewards:
             self._settle(left_over)
         elif left_over is not None and self._enabled:
-            self._challenger = _Challenger(left_over, IncrementalEvaluation(self._node.trainer))
+            await self._challenge(left_over)
         if round_number == 0 and self._node.genesis.founder == self._node.key.peer_id:
             await self.measure(0)
         elif round_number == 0 or self._is_due(round_number):
@@ -121,8 +125,14 @@ class Evaluator:
             return False
         weights = node.trainer.learner.weights()
         await node.worker.run(keep_weights, self._file, node.genesis.swarm, round_number, weights)
-        self._challenger = _Challenger(round_number, IncrementalEvaluation(node.trainer))
+        await self._challenge(round_number)
         return True
+
+    async def _challenge(self, round_number: int) -> None:
+        """Set out to measure a round at its own length, whatever the founder amends meanwhile."""
+        settings = self.amendments.in_round(round_number).settings
+        trainer = await self._node.worker.run(with_settings, self._node.trainer, settings)
+        self._challenger = _Challenger(round_number, IncrementalEvaluation(trainer))
 
     async def _advance(self, held_round: int, deadline: float) -> None:
         if not (challenger := self._challenger):

@@ -7,7 +7,16 @@ from collections import Counter
 
 from dgrpo.node.daemon.standing import Standing
 from dgrpo.node.daemon.startup import Resources
-from dgrpo.node.daemon.status import CONNECTED, CONNECTING, EVICTED, THIS_NODE, PeerStatus, Phase, Status
+from dgrpo.node.daemon.status import (
+    CONNECTED,
+    CONNECTING,
+    EVICTED,
+    THIS_NODE,
+    PeerStatus,
+    Phase,
+    Status,
+    amendment_statuses,
+)
 from dgrpo.node.daemon.transfer import Downloads
 from dgrpo.node.metrics.measures import Tally
 from dgrpo.node.protocol.chain.pieces import liars_withstood, replicas_among
@@ -27,6 +36,7 @@ LONGEST_SILENCE = 300.0
 # Every round has a few short waits, which are part of training.
 ROUTINE_WAIT = 3.0
 EVICTED_SHOWN = 16
+AMENDMENTS_SHOWN = 32
 
 
 class Monitor:
@@ -143,6 +153,9 @@ class Monitor:
             refused={**sum(self._inbox.refusals.values(), Counter())},
             peers=[self._peer(member) for member in chain.members],
             evicted=dict(chain.roster.evicted),
+            amendments=amendment_statuses(chain.amendments)[-AMENDMENTS_SHOWN:],
+            stop_round=chain.amendments.stop_round,
+            removed=dict(chain.roster.removed),
             tolerated_absentees=len(chain.voters) - chain.quorum,
             first_round=standing.first_round,
             drift=max(self._parts.drift.values(), default=None),

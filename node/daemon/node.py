@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, suppress
 from heapq import nlargest
 from typing import Any, Protocol
 
+from dgrpo.node.daemon.amending import ask_for_amendments
 from dgrpo.node.daemon.driver import Driver
 from dgrpo.node.daemon.freezing import end_if_frozen
 from dgrpo.node.daemon.links import Links
@@ -103,6 +104,8 @@ async def _take_part(plan: Plan, node: Resources, audience: Audience) -> None:
                 tasks.start(monitor.run())
                 tasks.start(_keep_addresses(home, network.directory, member, driver))
                 tasks.start(_heed_requests(home, driver))
+                if genesis.founder == node.key.peer_id:
+                    tasks.start(ask_for_amendments(home, node, member.inbox, driver))
                 tasks.start(end_if_hung())
                 tasks.start(end_if_frozen())
                 _on_signal(stop)
@@ -146,7 +149,7 @@ def _setup(plan: Plan, node: Resources) -> Setup:
         secret=secrets.token_bytes(16),
         row_count=len(node.trainer.dataset.training),
         weights_bytes=largest_file(node.trainer.learner.weights()),
-        sum_bytes=largest_sum(node.trainer.manifest, node.trainer.learner.weights()),
+        sum_bytes=lambda manifest: largest_sum(manifest, node.trainer.learner.weights()),
         last_round=math.inf if plan.rounds is None else plan.rounds,
         keeps_all=not plan.retention.rounds,
         invited=plan.invite.trust if plan.invite else None,

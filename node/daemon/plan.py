@@ -11,6 +11,7 @@ from dgrpo.node.protocol.membership.invites import Invite
 from dgrpo.node.round.drills import NO_DRILLS
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.local import Reach, Retention
+from dgrpo.node.swarm.amendable import AMENDABLE
 from dgrpo.node.swarm.manifest import Manifest
 
 # Every interface, on one free port that the home then keeps.
@@ -47,9 +48,12 @@ class Plan:
                 and not settled
                 and not (manifest.heterogeneous and key in OWN_WHEN_HETEROGENEOUS)
             ):
+                why = "a swarm's rules are fixed when it is founded"
+                if key in AMENDABLE:
+                    why = "that is its founding value, and only its founder's `dgrpo-node set` changes it"
                 raise InputError(
                     f"this swarm has {key} = {json.dumps(actual[key]):.200}, not {json.dumps(value)}; "
-                    "a swarm's rules are fixed when it is founded, so leave out that flag or preset"
+                    f"{why}, so leave out that flag or preset"
                 )
         if self.attack and not manifest.drills:
             raise InputError(NO_DRILLS)

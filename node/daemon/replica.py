@@ -22,6 +22,7 @@ from dgrpo.node.protocol.jobs import Checked, Computed, ModelState, Sampled
 from dgrpo.node.protocol.messages.blobs import ANCHOR, ORIGIN, anchor_name, snapshot_name
 from dgrpo.node.protocol.messages.signed import Signed
 from dgrpo.node.round import resuming
+from dgrpo.node.round.amending import follow
 from dgrpo.node.round.anchors import measure_anchor, write_anchor
 from dgrpo.node.round.checker import Checker
 from dgrpo.node.round.contributing import contribute
@@ -85,6 +86,7 @@ class Replica:
         if (path := self._home.false_sum_file).exists():
             raise Halt(f"{path.read_text(encoding='utf-8')}. To go on all the same, delete {path}")
         chain = ledger.chain(genesis)
+        self._evaluator.amendments = chain.amendments
         self._standing.first_round, self._standing.halted_at = ledger.first_round(), chain.halted_at
         rounds = range(max(0, ledger.first_round() - 1), chain.height.round)
         self._saved_round = await self._run(
@@ -196,6 +198,9 @@ class Replica:
 
     def _checker_of(self, chain: Chain) -> Checker:
         if self._checker is None or self._checker.chain is not chain:
+            follow(self._trainer, chain.amendments.settings)
+            if chain.amendments.next_number > self._evaluator.amendments.next_number:
+                self._evaluator.amendments = chain.amendments
             self._checker, self._own_probe = Checker(self._trainer, chain, self._node.hooks), None
         return self._checker
 
@@ -310,6 +315,7 @@ class Replica:
             if job.file.startswith(ANCHOR):
                 await self._run(move_durably, path, self.files.folder / job.file)
         self._trainer.evidence.clear()
+        self._evaluator.amendments = job.offer.chain.amendments
         await self._reach(job.offer.chain.height.round - 1)
         await (
             self._run(self.files.serve, job.file) if job.file.startswith(ANCHOR) else self._save_snapshot()

@@ -80,8 +80,9 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Resources:
             with_founders_threads(plan.local.with_revisions_of(genesis), genesis) if genesis else plan.local
         )
         local = await worker.run(pin_revisions, manifest, local)
+        amended_tokens = ledger.chain(stored).manifest.sampling.max_tokens if stored else 0
         return await worker.run(
-            build_trainer, manifest, replace(local, engine=local.engine or Engine.AUTO)
+            build_trainer, manifest, replace(local, engine=local.engine or Engine.AUTO), amended_tokens
         ), local
 
     if stored:

@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel, computed_field
 
 from dgrpo.node.metrics.measures import Alarm, Evaluation, Stability
+from dgrpo.node.protocol.chain.amendments import Amendments
 from dgrpo.node.swarm.identity import PeerId, short
 
 # What a peer's `link` may be. Any other is the reason why it cannot be reached.
@@ -74,10 +75,19 @@ class Speed(BaseModel):
 
 
 class AmendmentStatus(BaseModel):
+    # From 1.
+    number: int = 1
     # The first round that goes by it.
     round: int
     # Such as `set grpo.lr = 7.5e-05`.
     text: str
+
+
+def amendment_statuses(amendments: Amendments) -> list[AmendmentStatus]:
+    return [
+        AmendmentStatus(number=each.amendment.number, round=each.round + 1, text=each.amendment.text)
+        for each in amendments.agreed
+    ]
 
 
 class Status(_Named):

@@ -23,9 +23,10 @@ def check_swarm(node: ExaminedNode, manifest: Manifest) -> CheckResult:
     which = f"swarm {node.genesis.swarm.hex():.8}" if node.genesis else "a new swarm"
     detail = f"{which} trains {manifest.model.name:.100} on the {manifest.task.name} task"
     if home := node.used_home:
-        if home.me in home.roster.evicted:
-            detail = f"this home's key was evicted from {which} in round {home.roster.evicted[home.me]}"
-            return failure("swarm", detail, "join from a new --home, with a new invite")
+        for how, peers in (("evicted", home.roster.evicted), ("removed", home.roster.removed)):
+            if home.me in peers:
+                detail = f"this home's key was {how} from {which} in round {peers[home.me]}"
+                return failure("swarm", detail, "join from a new --home, with a new invite")
         detail += f"; {short(home.me)} is {'running' if node.running else 'stopped'} after round {home.round}"
     return ok("swarm", detail)
 

@@ -59,7 +59,7 @@ def write_export(
         label = FOLDER_LABEL + own_folder.name if own_folder else base
         record = _record(history, weights, local, label, adapter)
         network, tokenizer = model.network, model.tokenizer
-        generation = _generation_config(manifest, model)
+        generation = _generation_config(history.manifest_of(weights.round), model)
         if adapter:
             named = str(EMBEDDED.get(base, base)) if private else label
             save_adapters(network, draft, named, local.revisions.get(base))
@@ -88,7 +88,7 @@ def write_export(
 def _record(history: History, weights: Weights, local: Local, base: str, adapter: bool) -> Record:
     origin, manifest, chosen = (
         history.genesis.origin,
-        history.genesis.manifest,
+        history.manifest_of(weights.round),
         history.remembered.defenses,
     )
     defenses = chosen if manifest.heterogeneous and chosen is not None else manifest.defenses

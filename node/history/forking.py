@@ -52,7 +52,8 @@ def found_fork(
         )
     local = local.with_revisions_of(genesis)
     # Nothing is sampled here.
-    manifest, new_local = _changed(genesis.manifest, wanted, settings, replace(local, engine=None), rewards)
+    latest = history.manifest_of(wanted + 1)
+    manifest, new_local = _changed(latest, wanted, settings, replace(local, engine=None), rewards)
     local = with_reward_copies(genesis.manifest, local, rewards)
     # A data set that is named again is taken as it is now.
     named = {manifest.flat()[key] for key in FILES if key in settings}

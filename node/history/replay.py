@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from pydantic import BaseModel
 
 from dgrpo.node.config.local import Local
+from dgrpo.node.daemon.status import AmendmentStatus, amendment_statuses
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.metrics.measures import RoundSummary
 from dgrpo.node.policy.model.digests import state_digests
@@ -20,6 +21,7 @@ from dgrpo.node.protocol.membership.genesis import Genesis
 from dgrpo.node.protocol.messages.blobs import ORIGIN, anchor_name, snapshot_name
 from dgrpo.node.protocol.messages.wire import DIGEST_BYTES
 from dgrpo.node.protocol.sync.offers import adopted_anchor
+from dgrpo.node.round.amending import follow
 from dgrpo.node.round.assembly import build_trainer, require_same_files
 from dgrpo.node.round.checker import Checker
 from dgrpo.node.round.checking import check, contradiction, with_rewards_of
@@ -92,6 +94,7 @@ class Audit(BaseModel):
     strikes: list[CheckedStrike] = []
     changed_rewards: list[ChangedReward] = []
     evicted: dict[PeerId, int]
+    amendments: list[AmendmentStatus] = []
 
 
 def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSummary], None]) -> Audit:
@@ -119,6 +122,7 @@ def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSu
         weights_digest=trainer.learner.weights_digest().hex(),
         checkpoint_round=next((each.round for each in saved if each.what == _CHECKPOINT), None),
         evicted=dict(end.roster.evicted),
+        amendments=amendment_statuses(end.amendments),
     )
     _require_saved(audit, trainer, saved)
     reached = Chain.founded(genesis)
@@ -131,6 +135,7 @@ def replay(home: Home, ledger: Ledger, local: Local, on_round: Callable[[RoundSu
         _require_vouched(chain, commit, audit)
         if chain.halts(commit.block):
             break
+        follow(trainer, chain.amendments.settings)
         if chain.computes:
             checker = _audit_results(trainer, chain, commit, audit)
         else:
@@ -200,7 +205,7 @@ def _require_recorded(audit: Audit, replayed: RoundSummary, recorded: RoundSumma
 
 
 def _require_vouched(chain: Chain, commit: Commit, audit: Audit) -> None:
-    manifest = chain.genesis.manifest
+    manifest = chain.manifest
     signed = [report.weights_digest.hex() for report in commit.block.reported.values()]
     # There, only the node's own reports can have its weights.
     unlike = manifest.heterogeneous or manifest.measures_drift

@@ -19,6 +19,7 @@ from dgrpo.node.metrics.measures import Evaluation, RoundSummary, best_round
 from dgrpo.node.policy.training.learner import Learner
 from dgrpo.node.protocol.membership.genesis import Genesis, make_genesis
 from dgrpo.node.protocol.messages.blobs import ORIGIN
+from dgrpo.node.round.amending import follow
 from dgrpo.node.round.assembly import build_trainer, require_same_digests
 from dgrpo.node.round.checker import Checker
 from dgrpo.node.round.resuming import recall_evidence, resume, stored_weights
@@ -58,6 +59,7 @@ class History:
         # These first, since a running node writes them after its ledger.
         headers = {path: each for path, each in checkpoint_headers(home).items() if each.swarm == swarm}
         chain = ledger.chain(genesis)
+        self.amendments = chain.amendments
         # The last good round, if the members have agreed to halt.
         self.halted_at = _reported_halt(home) if chain.halted_at is None else chain.halted_at
         self.held_out = {
@@ -92,6 +94,10 @@ class History:
             return self._kept
         rounds = [at for at in self.held_out if self._has(at) and not self.is_past_halt(at)]
         return best_round({at: self.held_out[at] for at in rounds}) if any(rounds) else None
+
+    def manifest_of(self, round_number: int) -> Manifest:
+        """Return the settings that a round went by."""
+        return self.amendments.in_round(round_number).manifest
 
     def is_past_halt(self, round_number: int) -> bool:
         return self.halted_at is not None and round_number > self.halted_at
@@ -199,6 +205,7 @@ class History:
         for chain, commit, _ in ledger.history(genesis, since=reached + 1):
             if chain.height.round > round_number:
                 break
+            follow(trainer, chain.amendments.settings)
             apply_commit(trainer, Checker(trainer, chain), commit, BlobStore(home.weights_folder))
         return Weights(round_number, trainer.learner)
 

@@ -162,7 +162,7 @@ def _shares(
         sent = completions_of.get(sender, ())
         # A malformed contribution has no completions to show.
         sent = sent if len(sent) == len(places) else ()
-        scores, group = outcome.scores if outcome else (), chain.genesis.manifest.grpo.group
+        scores, group = outcome.scores if outcome else (), chain.manifest.grpo.group
         completions = []
         for at, (place, completion) in enumerate(zip(places, sent, strict=False)):
             score = scores[at] if at < len(scores) else Score(None)
@@ -188,7 +188,7 @@ def _shares(
 def _add_results(transcript: Transcript, chain: Chain, commit: Commit, rejections: list[Rejection]) -> None:
     """Adds what a pass of a shared update settles: its pieces, their scores and the strikes."""
     assert chain.sharing
-    manifest, settlement = chain.genesis.manifest, chain.settlement(commit.block)
+    manifest, settlement = chain.manifest, chain.settlement(commit.block)
     accepted = {
         (each.prompt, each.sample): each for each in transcript.completions if each.verdict == "accepted"
     }

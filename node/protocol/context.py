@@ -15,12 +15,14 @@ from dgrpo.node.protocol.effects import Cancel, Effect, Level, Log, Start
 from dgrpo.node.protocol.jobs import Job, Result
 from dgrpo.node.protocol.sync.trust import Trust
 from dgrpo.node.swarm.identity import Key, PeerId
+from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Verdict
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
 Verdicts = Mapping[PeerId, Verdict]
 
 STARTING, WAITING_TO_JOIN = "starting", "waiting to join"
+SERVING = "the founder has stopped the swarm; serving its rounds to members that were away"
 
 
 @dataclass(frozen=True)
@@ -37,8 +39,8 @@ class Setup:
     row_count: int = 1
     # The most that a file of this model's trainable weights can take.
     weights_bytes: int = 0
-    # The same for a piece's sum.
-    sum_bytes: int = 0
+    # The same for a piece's sum, under a round's settings.
+    sum_bytes: Callable[[Manifest], int] = lambda _: 0
     last_round: float = math.inf
     # Whether the operator keeps every round, so that the node replays where it could skip ahead.
     keeps_all: bool = False

@@ -9,7 +9,7 @@ from dgrpo.node.protocol.context import Context
 from dgrpo.node.protocol.effects import Level
 from dgrpo.node.protocol.membership.roster import Roster
 from dgrpo.node.protocol.messages.results import FalseSlot
-from dgrpo.node.swarm.deal import Slot, round_slots
+from dgrpo.node.swarm.deal import Slot
 from dgrpo.node.swarm.identity import PeerId, short
 from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Score, Verdict
@@ -36,7 +36,7 @@ class EventLog:
             return
         self._round, result = chain.height.round, chain.result(block)
         for peer, strike in sorted(result.strikes.items()):
-            count, most = len(following.roster.strikes[peer]), chain.genesis.manifest.max_strikes
+            count, most = len(following.roster.strikes[peer]), chain.manifest.max_strikes
             message = (
                 f"{self._name(peer)} has strike {count} of {most} in round {self._round} ({strike.cause})"
             )
@@ -50,6 +50,7 @@ class EventLog:
         self._announce_pieces(chain, block)
         self._announce_refill(chain, following)
         self._announce_roster(chain, block, following.roster)
+        self._announce_amendment(block, following)
         self._announce_divergence(chain, block, weights_digest)
 
     def giving_up(self, restarts: int, round_number: int) -> str:
@@ -96,16 +97,14 @@ class EventLog:
 
     def _announce_pieces(self, chain: Chain, block: Block) -> None:
         """Name the senders that the results refuse, and the pieces on which they differ."""
-        manifest, result = chain.genesis.manifest, chain.result(block)
+        manifest, result = chain.manifest, chain.result(block)
         for sender, false in sorted(result.settlement.refused.items()):
             self._context.log("warning", false_slot_notice(manifest, sender, false))
         signed = {each.signer: each.results for each in block.results}
         for piece, results in chain.sharing.results_by_piece(signed) if chain.sharing else ():
             if not piece.asked or len(set(results.values())) < 2:
                 continue
-            slots = round_slots(manifest, self._round, self._context.setup.row_count)[
-                piece.slots(manifest).start :
-            ]
+            slots = chain.slots(self._context.setup.row_count)[piece.slots(manifest).start :]
             if not self._note_dispute(None, slots, [each.scores for each in results.values() if each.scores]):
                 differ = f"{', '.join(map(self._name, sorted(results)))} differ on {piece.name}"
                 self._log("warning", "dispute", None, f"in round {self._round}, {differ}")
@@ -137,6 +136,8 @@ class EventLog:
         for peer in sorted(set(chain.members) ^ set(roster.members)):
             if peer in roster.evicted:
                 event, what = "evicted", "was evicted for cheating"
+            elif peer in roster.removed:
+                event, what = "removed", "was removed by the founder"
             elif peer in roster.members:
                 event, what = "joined", "joined"
             elif peer in leavers:
@@ -146,8 +147,22 @@ class EventLog:
             message = f"{self._name(peer)} {what} in round {self._round}"
             self._log("warning" if event == "evicted" else "info", event, peer, message)
 
+    def _announce_amendment(self, block: Block, following: Chain) -> None:
+        if block.amendment:
+            text = following.amendments.agreed[-1].amendment.text
+            self._log(
+                "info", "amendment", None, f"round {self._round} agreed on the founder's amendment: {text}"
+            )
+        if following.is_stopped:
+            self._log(
+                "info",
+                "stop",
+                None,
+                f"the founder has stopped the swarm, and round {self._round} is its last",
+            )
+
     def _announce_divergence(self, chain: Chain, block: Block, weights_digest: bytes) -> None:
-        manifest, reported = chain.genesis.manifest, block.reported
+        manifest, reported = chain.manifest, block.reported
         if manifest.heterogeneous or manifest.measures_drift:
             return
         differing = {peer for peer, report in reported.items() if report.weights_digest != weights_digest}
@@ -189,6 +204,14 @@ def eviction_notice(roster: Roster, me: PeerId) -> str:
     return (
         f"this node was evicted in round {roster.evicted[me]}, for cheating in rounds {rounds}; "
         f"`dgrpo-node replay` checks the evidence, and {advice}"
+    )
+
+
+def removal_notice(roster: Roster, me: PeerId) -> str:
+    """Return the message with which a removed node ends."""
+    return (
+        f"the founder removed this node after round {roster.removed[me]}; "
+        "`dgrpo-node export` and `dgrpo-node fork` still take the weights that it holds"
     )
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from dgrpo.node.protocol.messages.amendment import Amendment
 from dgrpo.node.protocol.messages.wire import Reason
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.proto.v1 import swarm_pb2 as pb
@@ -52,4 +53,11 @@ class Stop:
     for_good: bool = False
 
 
-Event = Tick | Called | Done | Refusal | AddressBook | Stop
+@dataclass(frozen=True)
+class Amend:
+    """The founder asks for an amendment. It lapses unless this is repeated every `ASK_EVERY` seconds."""
+
+    amendment: Amendment
+
+
+Event = Amend | Tick | Called | Done | Refusal | AddressBook | Stop

@@ -9,6 +9,7 @@ from dgrpo.node.protocol.consensus.blocks import Commit, Fault
 from dgrpo.node.protocol.consensus.pool import Pool
 from dgrpo.node.protocol.context import Context
 from dgrpo.node.protocol.membership.applicants import Applicants
+from dgrpo.node.protocol.membership.pending_amendment import PendingAmendment
 from dgrpo.node.protocol.messages.signed import AGREEMENT_KINDS, Kind, Signed, verified
 from dgrpo.node.protocol.messages.wire import Reason, Refused
 from dgrpo.node.swarm.identity import PeerId, short
@@ -28,6 +29,7 @@ class Inbox:
         self.pool = Pool(chain, context.me, stored)
         self._context = context
         self._applicants = Applicants()
+        self.amendment = PendingAmendment()
         # By caller. Strangers share the key None, since they can make any number of keys.
         self.refusals: dict[PeerId | None, Counter[str]] = defaultdict(Counter)
         self._early: dict[PeerId, list[Signed]] = defaultdict(list)
@@ -106,11 +108,12 @@ class Inbox:
         message = verified(wire, self.chain.genesis.swarm)
         if message.kind == Kind.ADDRESSES:
             raise Refused(Reason.MALFORMED, "address records belong in the DHT")
-        if message.kind == Kind.JOIN:
-            # Or a liar could keep the request of a peer that has gone fresh.
+        if message.kind in (Kind.JOIN, Kind.AMENDMENT):
+            # Or a liar could keep a request fresh that its signer has given up.
             if caller != message.signer:
-                raise Refused(Reason.STRANGER, "a request to join comes from another peer than its signer")
-            self._applicants.hear(self.chain, message, self._context.now)
+                raise Refused(Reason.STRANGER, "a request comes from another peer than its signer")
+            holder = self._applicants if message.kind == Kind.JOIN else self.amendment
+            holder.hear(self.chain, message, self._context.now)
         else:
             self._place(message)
 

@@ -1,12 +1,14 @@
 """A member's whole protocol: events and the time go in, and effects come out."""
 
+import math
+
 from dgrpo.node.errors import Finished, Halt, InputError
 from dgrpo.node.protocol.chain.pieces import replicas_among
 from dgrpo.node.protocol.chain.refill import MAX_RESTARTS
-from dgrpo.node.protocol.context import Context, Jobs, Setup, Steps
+from dgrpo.node.protocol.context import SERVING, Context, Jobs, Setup, Steps
 from dgrpo.node.protocol.effects import Answer, Effect, Exit, Prune
-from dgrpo.node.protocol.event_log import eviction_notice, halt_notice
-from dgrpo.node.protocol.events import AddressBook, Called, Done, Event, Refusal, Stop
+from dgrpo.node.protocol.event_log import eviction_notice, halt_notice, removal_notice
+from dgrpo.node.protocol.events import AddressBook, Amend, Called, Done, Event, Refusal, Stop
 from dgrpo.node.protocol.inbox import Inbox
 from dgrpo.node.protocol.jobs import Apply, Close, ModelState, Open, RollBack, TimeSampling
 from dgrpo.node.protocol.membership.duplicate_key import DuplicateKeyWatch
@@ -53,6 +55,7 @@ class Member:
         # Counted here and not read from the chain, so that a restarted node tries again.
         self._restarts = 0
         self._is_training = self._has_ended = False
+        self._began_stopped = self.inbox.chain.is_stopped
         self._life = Steps(
             self._key_watch.is_clear,
             self._open,
@@ -60,6 +63,7 @@ class Member:
             self._reapply_ledger,
             self._train,
             self._close,
+            self._serve_stopped_swarm,
             self.parts.attendance.linger,
             self._exit,
         )
@@ -93,6 +97,8 @@ class Member:
                 self.inbox.count(peer, reason)
             case AddressBook(peers):
                 self.parts.peers.address_book = peers
+            case Amend(amendment):
+                self.parts.outbox.ask_to_amend(amendment)
             case Stop(for_good) if self._is_training:
                 self.parts.attendance.stop(for_good=for_good)
             case Stop():
@@ -109,7 +115,7 @@ class Member:
     def _time_sampling(self) -> bool:
         """Time a share before joining a swarm that is under way, so that a slow joiner holds up no round."""
         chain, trust = self.inbox.chain, self.parts.discovery.trust
-        manifest, members = chain.genesis.manifest, max(len(chain.members), len(trust.roster)) + 1
+        manifest, members = chain.manifest, max(len(chain.members), len(trust.roster)) + 1
         is_joiner = self.context.me not in chain.members and trust.round > 0 and chain.halted_at is None
         if not (is_joiner and manifest.deals_by_speed and replicas_among(manifest, members) < members):
             return True
@@ -194,6 +200,8 @@ class Member:
         """Return whether there is another pass to play. Raise if the node cannot play it."""
         chain, context = self.inbox.chain, self.context
         is_over = chain.height.round > context.setup.last_round or chain.halted_at is not None
+        if chain.is_stopped or context.me in chain.roster.removed:
+            return False
         if is_over or self.parts.attendance.may_go():
             self.parts.attendance.warn_if_still_counted_on()
             return False
@@ -222,8 +230,19 @@ class Member:
         last_good = self.inbox.chain.halted_at
         return self._jobs.result(Close() if last_good is None else RollBack(last_good)) is not None
 
+    def _serve_stopped_swarm(self) -> bool:
+        """Stay until asked to go, if started after the stop. A member that was away has no other source."""
+        context, roster = self.context, self.inbox.chain.roster
+        has_own_end = context.me in roster.removed or context.setup.last_round < math.inf
+        if not self._began_stopped or has_own_end or self.parts.attendance.is_stopping:
+            return True
+        context.doing(SERVING)
+        return False
+
     def _exit(self) -> bool:
         chain = self.inbox.chain
+        if self.context.me in chain.roster.removed:
+            raise Finished(removal_notice(chain.roster, self.context.me))
         if chain.halted_at is not None:
             raise Finished(halt_notice(chain, rolled_back=bool(self._jobs.result(RollBack(chain.halted_at)))))
         self._end(None)

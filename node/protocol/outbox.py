@@ -1,13 +1,16 @@
 """Signs and sends this member's messages. Each is stored before it is sent."""
 
+from contextlib import suppress
 from itertools import islice
 
 from dgrpo.node.protocol.consensus.pool import Pool
 from dgrpo.node.protocol.context import Context
 from dgrpo.node.protocol.effects import Send, Store
 from dgrpo.node.protocol.inbox import Inbox
+from dgrpo.node.protocol.messages.amendment import Amendment
 from dgrpo.node.protocol.messages.bodies import Join, encode_join
 from dgrpo.node.protocol.messages.signed import Kind, Signed, sign
+from dgrpo.node.protocol.messages.wire import Refused
 
 
 class Outbox:
@@ -34,6 +37,13 @@ class Outbox:
     def ask_to_join(self, join: Join) -> None:
         """Send a request to join. It binds this node to nothing, so it is not stored."""
         self._send(self._signed(Kind.JOIN, encode_join(join)))
+
+    def ask_to_amend(self, amendment: Amendment) -> None:
+        """Send the founder's amendment, unless the next block could not hold it. It is not stored either."""
+        message = self._signed(Kind.AMENDMENT, amendment.encoded)
+        with suppress(Refused):
+            self._inbox.amendment.hear(self._inbox.chain, message, self._context.now)
+            self._send(message)
 
     def _send(self, message: Signed) -> None:
         others = [peer for peer in self._inbox.chain.members if peer != self._context.me]

@@ -28,9 +28,9 @@ class Parts:
         self.attendance = Attendance(context, inbox, self.outbox, self.peers, self.discovery)
         self.event_log = EventLog(context)
         self.pace = Pace()
-        grace = inbox.chain.genesis.manifest.grace
         # For contributions and reports, and for the steps of agreement.
-        self.patience, self.proposer_patience = Patience(grace), Patience(max(0.5, grace / 10))
+        self.patience = Patience(lambda: inbox.chain.manifest.grace)
+        self.proposer_patience = Patience(lambda: max(0.5, inbox.chain.manifest.grace / 10))
         self.files = files
         self.model = model
         # The last round of which a block holds this member's own work.

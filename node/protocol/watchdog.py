@@ -135,7 +135,7 @@ class Watchdog:
 
     def _longest_wait(self) -> float:
         chain, parts = self._inbox.chain, self._parts
-        manifest = chain.genesis.manifest
+        manifest = chain.manifest
         a_round = max(parts.attendance.round_seconds, parts.pace.seconds_per_slot * manifest.slots)
         return STUCK_GRACES * manifest.grace * 2.0**chain.progress.restarts + STUCK_ROUNDS * a_round
 

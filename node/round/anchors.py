@@ -14,7 +14,7 @@ from dgrpo.node.store.weights_file import read_weights, write_weights
 def write_anchor(trainer: Trainer, files: BlobStore, hooks: Hooks) -> Blob:
     """Write this member's weights as an anchor, and serve it."""
     draft = files.folder / f"{ANCHOR}own"
-    write_weights(draft, rounded_for_anchor(hooks.anchor_weights(trainer), trainer.manifest))
+    write_weights(draft, rounded_for_anchor(hooks.anchor_weights(trainer), trainer.founding))
     blob = blob_of(draft)
     move_durably(draft, files.folder / anchor_name(blob))
     files.blobs[anchor_name(blob)] = blob

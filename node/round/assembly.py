@@ -1,6 +1,7 @@
 """Builds a trainer from a published manifest and this machine's settings."""
 
 import logging
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -46,11 +47,12 @@ log = logging.getLogger(__name__)
 HALF = (Precision.FLOAT16, Precision.BFLOAT16)
 
 
-def build_trainer(manifest: Manifest, local: Local) -> Trainer:
+def build_trainer(manifest: Manifest, local: Local, amended_tokens: int = 0) -> Trainer:
     """Load the task, data, model and defenses.
 
     Call it on the thread that will compute, since the thread count is set for the caller. The trainer's
-    manifest has `arithmetic = "auto"` settled, so it is the one to found a swarm with.
+    manifest has `arithmetic = "auto"` settled, so it is the one to found a swarm with. `amended_tokens` is
+    what the founder has since made `sampling.max_tokens`, which vLLM must be started for.
     """
     require_local_copies(manifest, local)
     task = build_task(manifest.task, local.rewards)
@@ -96,14 +98,19 @@ def build_trainer(manifest: Manifest, local: Local) -> Trainer:
     learner = learner_for(
         model, manifest.grpo, manifest.sampling.temperature, manifest.sampling.max_tokens, weighting
     )
+    added = max(0, amended_tokens - manifest.sampling.max_tokens)
+    sampler = _sampler(manifest, local, engine, folder, learner, longest + added)
     return Trainer(
         manifest,
         task,
         dataset,
         model,
         learner,
-        _sampler(manifest, local, engine, folder, learner, longest),
+        sampler,
         digests=model_digests(folder, model) | {DATA_DIGEST: dataset.digest},
+        founding=manifest,
+        most_drafted=manifest.sampling.max_tokens + added if engine == Engine.VLLM else math.inf,
+        defense_context=context,
         code=code_versions(manifest, task),
         defenses={name: entry_points.build("defense", name, context) for name in defenses},
         attacks={

@@ -52,7 +52,7 @@ def distance(trainer: Trainer, weights: Mapping[str, Tensor]) -> Distance:
     episodes = list(map(Episode, trainer.prompts(rows), sampled))
     own = trainer.learner.weights()
     squares = sum(float((own[name].cpu() - weights[name]).double().square().sum()) for name in own)
-    steps = (squares / sum(each.numel() for each in own.values())) ** 0.5 / trainer.manifest.grpo.lr
+    steps = (squares / sum(each.numel() for each in own.values())) ** 0.5 / trainer.founding.grpo.lr
     # One episode at a time, since a large vocabulary's logits fill memory.
     before = [_logprobs(trainer, trainer.model, [each]).topk(CONTENDERS) for each in episodes]
     with trainer.learner.borrowing(weights):

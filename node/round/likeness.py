@@ -46,7 +46,7 @@ def with_founders_threads(local: Local, genesis: Genesis) -> Local:
 
 def difference(trainer: Trainer, genesis: Genesis) -> tuple[str, str] | None:
     """Returns how this machine fails the founder's trial, if it does, and the remedies."""
-    if not (trial := genesis.trial) or trial_digest(trainer.model, trainer.manifest) == trial.digest:
+    if not (trial := genesis.trial) or trial_digest(trainer.model, trainer.founding) == trial.digest:
         return None
     if trainer.model.exact:
         return (

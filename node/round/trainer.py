@@ -5,7 +5,7 @@ import math
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from dgrpo.node.errors import InputError
 from dgrpo.node.metrics.alarm import AlarmWatch
@@ -25,7 +25,7 @@ from dgrpo.node.tasks.task import RewardOutOfRange, Row, Task
 
 if TYPE_CHECKING:
     from dgrpo.node.round.batching import AgreedPass, Entry
-    from dgrpo.node.round.drills import Attack, Defense
+    from dgrpo.node.round.drills import Attack, Defense, DefenseContext
     from dgrpo.node.round.shared_round import SharedRound
 
 log = logging.getLogger(__name__)
@@ -41,9 +41,15 @@ class Trainer:
     sampler: Sampler
     # Of the model, tokenizer, chat template and data set, as loaded here.
     digests: Mapping[str, str]
+    # `manifest` is this one with the `amended` settings.
+    founding: Manifest
+    amended: Mapping[str, Any] = field(default_factory=dict)
+    # The longest completion that the sampler's engine was started for.
+    most_drafted: float = math.inf
     # The digests of its reward files and the versions of its plug-ins.
     code: Mapping[str, str] = field(default_factory=dict)
     defenses: Mapping[str, "Defense"] = field(default_factory=dict)
+    defense_context: "DefenseContext | None" = None
     # Every installed attack, to measure its success with. Running one is a member's own choice.
     attacks: Mapping[str, "Attack"] = field(default_factory=dict)
     # The passes that have been agreed in a round that is not over.

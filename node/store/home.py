@@ -90,6 +90,16 @@ class Home:
         return self.folder / "leave"
 
     @property
+    def amendment_file(self) -> Path:
+        """The file that asks the founder's running node for an amendment, whose body it holds."""
+        return self.folder / "amendment.json"
+
+    @property
+    def refusal_file(self) -> Path:
+        """The file in which the node says why it will not ask for that amendment."""
+        return self.folder / "amendment-refused.txt"
+
+    @property
     def invited_file(self) -> Path:
         """Holds the round of the sync point that the latest invite names, which the node then keeps."""
         return self.folder / "invited"

@@ -75,7 +75,7 @@ class Ledger:
 
     def append(self, chain: Chain, commit: Commit, file: str | None = None) -> None:
         """Add a commit. `file` has the weights that it vouches for, and makes its round a sync point."""
-        round_number, every = chain.height.round, chain.genesis.manifest.snapshot_every
+        round_number, every = chain.height.round, chain.manifest.snapshot_every
         with self._database:
             encoded = commit.to_wire().SerializeToString()
             self._database.execute("INSERT INTO commits VALUES (?, ?, ?)", (*chain.height, encoded))

@@ -33,9 +33,10 @@ def derived_seed(*parts: int | str) -> int:
     return int.from_bytes(sha256(text.encode()).digest()[:8], "big") >> 1
 
 
-def round_slots(manifest: Manifest, round_number: int, row_count: int) -> list[Slot]:
+def round_slots(manifest: Manifest, round_number: int, row_count: int, row_offset: int = 0) -> list[Slot]:
     """Return all of a round's slots, group by group. The rows are reshuffled in each epoch."""
-    return list(_slots(manifest.seed, manifest.grpo.prompts, manifest.grpo.group, round_number, row_count))
+    grpo, first = manifest.grpo, (round_number - 1) * manifest.grpo.prompts + row_offset
+    return list(_slots(manifest.seed, grpo.prompts, grpo.group, round_number, first, row_count))
 
 
 def deal(manifest: Manifest, round_number: int, row_count: int, roster: Sequence[PeerId]) -> Deal:
@@ -75,10 +76,12 @@ def slots_dealt_together(manifest: Manifest) -> int:
 
 
 @lru_cache(maxsize=4)
-def _slots(seed: int, prompts: int, group: int, round_number: int, row_count: int) -> tuple[Slot, ...]:
+def _slots(
+    seed: int, prompts: int, group: int, round_number: int, first: int, row_count: int
+) -> tuple[Slot, ...]:
     slots = []
     for prompt in range(prompts):
-        epoch, place = divmod((round_number - 1) * prompts + prompt, row_count)
+        epoch, place = divmod(first + prompt, row_count)
         row = _shuffled_rows(seed, epoch, row_count)[place]
         for sample in range(group):
             slots.append(Slot(prompt, sample, row, derived_seed("slot", seed, round_number, prompt, sample)))

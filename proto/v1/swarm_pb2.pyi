@@ -19,6 +19,7 @@ class Kind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     KIND_LEAVE: _ClassVar[Kind]
     KIND_ADDRESSES: _ClassVar[Kind]
     KIND_RESULTS: _ClassVar[Kind]
+    KIND_AMENDMENT: _ClassVar[Kind]
 KIND_UNSPECIFIED: Kind
 KIND_CONTRIBUTION: Kind
 KIND_REPORT: Kind
@@ -29,6 +30,7 @@ KIND_JOIN: Kind
 KIND_LEAVE: Kind
 KIND_ADDRESSES: Kind
 KIND_RESULTS: Kind
+KIND_AMENDMENT: Kind
 
 class HelloRequest(_message.Message):
     __slots__ = ("swarm", "credential", "rules")
@@ -325,7 +327,7 @@ class Fault(_message.Message):
     def __init__(self, first: _Optional[_Union[Signed, _Mapping]] = ..., second: _Optional[_Union[Signed, _Mapping]] = ...) -> None: ...
 
 class Block(_message.Message):
-    __slots__ = ("parent", "reports", "faults", "joins", "leaves", "rules", "results")
+    __slots__ = ("parent", "reports", "faults", "joins", "leaves", "rules", "results", "amendment")
     PARENT_FIELD_NUMBER: _ClassVar[int]
     REPORTS_FIELD_NUMBER: _ClassVar[int]
     FAULTS_FIELD_NUMBER: _ClassVar[int]
@@ -333,6 +335,7 @@ class Block(_message.Message):
     LEAVES_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
     RESULTS_FIELD_NUMBER: _ClassVar[int]
+    AMENDMENT_FIELD_NUMBER: _ClassVar[int]
     parent: bytes
     reports: _containers.RepeatedCompositeFieldContainer[Signed]
     faults: _containers.RepeatedCompositeFieldContainer[Fault]
@@ -340,7 +343,8 @@ class Block(_message.Message):
     leaves: _containers.RepeatedCompositeFieldContainer[Signed]
     rules: int
     results: _containers.RepeatedCompositeFieldContainer[Signed]
-    def __init__(self, parent: _Optional[bytes] = ..., reports: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., joins: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., leaves: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., rules: _Optional[int] = ..., results: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ...) -> None: ...
+    amendment: Signed
+    def __init__(self, parent: _Optional[bytes] = ..., reports: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., faults: _Optional[_Iterable[_Union[Fault, _Mapping]]] = ..., joins: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., leaves: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., rules: _Optional[int] = ..., results: _Optional[_Iterable[_Union[Signed, _Mapping]]] = ..., amendment: _Optional[_Union[Signed, _Mapping]] = ...) -> None: ...
 
 class Proposal(_message.Message):
     __slots__ = ("block", "valid_view")

@@ -260,4 +260,4 @@ def test_a_peer_that_runs_other_rules_is_refused_by_name():
     world = World()
     (founder,) = world.start(1)
     reply = founder.answer(founder.peer_id, pb.PullRequest(round=1))
-    assert reply.denied and "version 1 of the rules, and the other 2; upgrade" in reply.cause
+    assert reply.denied and "version 1 of the rules, and the other 3; upgrade" in reply.cause

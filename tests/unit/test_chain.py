@@ -171,7 +171,7 @@ def test_no_block_may_go_back_to_earlier_rules_or_name_unknown_ones():
     with pytest.raises(Refused, match="earlier rules"):
         chain.after(block_of(chain, rules=rules_of(1)))
     with pytest.raises(Refused, match="version 3; upgrade"):
-        decode_block(block_of(chain, rules=Rules(3)).encoded, chain.genesis.swarm, 4)
+        decode_block(block_of(chain, rules=Rules(4)).encoded, chain.genesis.swarm, 4)
 
 
 def test_founding_members_come_to_vote_together_so_that_no_quick_liar_is_one_of_two():

@@ -58,7 +58,7 @@ def inspect(
         if rejected and round_number is None:
             round_number = last_round_with_rejections(ledger)
         transcript = read_transcript(ledger, genesis, round_number)
-    manifest = genesis.manifest
+        manifest = ledger.chain(genesis).amendments.in_round(transcript.round).manifest
     if prompt is not None and prompt >= manifest.grpo.prompts:
         raise InputError(f"--prompt {prompt}: a round has prompts 0 to {manifest.grpo.prompts - 1}")
     if questions:

@@ -74,6 +74,8 @@ def _print_audit(audit: "Audit") -> None:
         )
     for peer, round_number in audit.evicted.items():
         print(f"Round {round_number}: {short(peer)} was evicted.")
+    for each in audit.amendments:
+        print(f"Round {each.round - 1}: the members agreed on the founder's amendment: {each.text}.")
     print(f"Swarm {audit.swarm_id}: every signature holds, and rounds 1 to {audit.round} replay.")
     if audit.vouched_round is not None:
         print(f"Members signed for the replayed weights up to round {audit.vouched_round}.")

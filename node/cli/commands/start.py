@@ -41,8 +41,9 @@ def start(flags: NodeFlags) -> None:
             founding, local = published(plan.founding, plan.local)
             plan = replace(plan, founding=founding, local=local)
             plan.require_fit(founding)
-        # A request to leave that the last run did not act on must not stop this one.
+        # A request that the last run did not act on must not stop this one.
         home.leave_file.unlink(missing_ok=True)
+        home.amendment_file.unlink(missing_ok=True)
         with serving(home, flags.dashboard):
             _run(plan)
 

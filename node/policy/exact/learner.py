@@ -55,6 +55,10 @@ class ExactLearner(Learner):
         )
         self._reference = Transformer(self._copied_network(), self._kernels) if settings.kl else None
 
+    def resize(self, settings: GrpoSettings, max_tokens: int) -> None:
+        super().resize(settings, max_tokens)
+        self.optimiser.resize(settings.prompts * settings.group)
+
     def restart_from(self, weights: Mapping[str, Tensor]) -> None:
         """Takes these weights with an empty optimiser. It needs no floor, since all members round alike."""
         self.reset_to(weights)

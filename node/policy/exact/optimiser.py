@@ -43,10 +43,17 @@ class ExactAdam:
     ) -> None:
         self._kernels, self._parameters, self.lr, self.max_norm = kernels, parameters, lr, max_norm
         self._names = {id(each): name for name, each in parameters.items()}
+        self._moments: dict[str, list[Tensor]] = {}
+        self.resize(slots)
+
+    def resize(self, slots: int) -> None:
+        """Makes room in the sums for a batch of this many slots."""
         # A micro-batch has a slot or more, and adds at most two terms to a weight, so no sum reaches 2**31.
         self._limit_bits = 30 - slots.bit_length()
         self._first_grid = FIRST_CEILING - self._limit_bits
-        self.restore({})
+        # Before the first step no checkpoint holds the grids, so they follow from the size alone.
+        if not self._moments:
+            self.restore({})
 
     def add(self, weight: Weight, gradient: Tensor) -> None:
         name = self._names[id(weight.parameter)]
@@ -126,7 +133,7 @@ class ExactAdam:
         self.discard()
         self._steps = 0
         self._grids = dict.fromkeys(self._parameters, self._first_grid)
-        self._moments: dict[str, list[Tensor]] = {}
+        self._moments = {}
         for name, weight in self._parameters.items():
             if f"step/{name}" in state:
                 self._steps = max(0, int(state[f"step/{name}"]))

@@ -67,6 +67,10 @@ class Learner(ABC):
             name: each for name, each in model.network.named_parameters() if each.requires_grad
         }
 
+    def resize(self, settings: GrpoSettings, max_tokens: int) -> None:
+        """Takes the settings of batches of another size, and keeps the optimiser's moments."""
+        self.settings, self._max_tokens = settings, max_tokens
+
     def update(self, batch: Sequence[Group], seed: int = 0) -> Update:
         """Trains on one round's batch. `seed` is used only for `probe.noise`."""
         with self.if_memory_runs_out():

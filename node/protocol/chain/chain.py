@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 
+from dgrpo.node.protocol.chain.amendments import Agreed, Amendments
 from dgrpo.node.protocol.chain.anchors import NO_ANCHORS, Anchors, is_adopted
 from dgrpo.node.protocol.chain.halting import is_agreed, last_good_round
 from dgrpo.node.protocol.chain.outcome import Outcomes, outcome_of
@@ -21,12 +22,13 @@ from dgrpo.node.protocol.messages import limits
 from dgrpo.node.protocol.messages.bodies import Report
 from dgrpo.node.protocol.messages.signed import AGREEMENT_KINDS, Height, Kind, Signed
 from dgrpo.node.protocol.messages.wire import Reason, Refused
-from dgrpo.node.swarm.deal import Deal, round_slots, shares_of
+from dgrpo.node.swarm.deal import Deal, Slot, round_slots, shares_of
 from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Verdict
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
-# A joiner trails the members a little, so its request stays good for this many rounds.
+# A joiner trails the members a little, so its request stays good for this many rounds. So does an amendment.
 JOIN_WINDOW = 8
 
 
@@ -57,6 +59,7 @@ class Chain:
     height: Height
     parent: bytes
     roster: Roster
+    amendments: Amendments
     # In any pass of a round but the first.
     refill: Refill | None = None
     anchors: Anchors = NO_ANCHORS
@@ -70,11 +73,23 @@ class Chain:
 
     @classmethod
     def founded(cls, genesis: Genesis) -> "Chain":
-        return cls(Height(0), genesis.swarm, Roster(genesis, (genesis.founder,)))
+        return cls(
+            Height(0), genesis.swarm, Roster(genesis, (genesis.founder,)), Amendments(genesis.manifest)
+        )
 
     @property
     def genesis(self) -> Genesis:
         return self.roster.genesis
+
+    @property
+    def manifest(self) -> Manifest:
+        """The settings of the open round: the founding ones, as amended."""
+        return self.amendments.manifest
+
+    @property
+    def is_stopped(self) -> bool:
+        """Whether the round that the founder named as the last is over. No block follows that."""
+        return self.height.round > self.amendments.last_round
 
     @property
     def members(self) -> tuple[PeerId, ...]:
@@ -95,7 +110,7 @@ class Chain:
             return self.members
         voters = tuple(each for each in self.members if each in block.reported or each in self.voters)
         # Or a liar who is quicker than the other founding members would be one of only two voters.
-        enough = min(self.genesis.manifest.min_members, len(self.members))
+        enough = min(self.manifest.min_members, len(self.members))
         return voters if len(voters) >= enough else self.voters
 
     def counted_reports(self, block: Block) -> dict[PeerId, Report]:
@@ -105,7 +120,7 @@ class Chain:
     @cached_property
     def sharing(self) -> Sharing | None:
         """Where the round's shared update stands, or None if each member computes all of it."""
-        manifest, members = self.genesis.manifest, self.members
+        manifest, members = self.manifest, self.members
         if self.refill or not self.height.round or not rules_of(self.rules_version).shares_update:
             return self.open_sharing
         is_shared = replicas_among(manifest, len(members)) < len(members)
@@ -116,7 +131,7 @@ class Chain:
         """Who has each slot in this pass, and who has failed in this round."""
         if self.refill:
             return self.refill
-        manifest, members, speeds = self.genesis.manifest, self.members, self.speeds
+        manifest, members, speeds = self.manifest, self.members, self.speeds
         if self.sharing:
             speeds = dealt_speeds(speeds, members)
             members = tuple(each for each in members if speeds[each]) or members
@@ -160,18 +175,20 @@ class Chain:
     @property
     def measures_drift(self) -> bool:
         """Whether this pass's contributions carry drift probes."""
-        return self.genesis.manifest.measures_drift and not self.refill
+        return self.manifest.measures_drift and not self.refill
 
     def reportable(self, verdicts: Mapping[PeerId, Verdict]) -> Mapping[PeerId, Verdict]:
         """Return verdicts as a report holds them. In a heterogeneous swarm it says only what was sent."""
-        if not self.genesis.manifest.heterogeneous:
+        if not self.manifest.heterogeneous:
             return verdicts
         return {sender: Verdict(verdict.digest) for sender, verdict in verdicts.items()}
 
+    def slots(self, row_count: int) -> list[Slot]:
+        return round_slots(self.manifest, self.height.round, row_count, self.amendments.row_offset)
+
     def deal(self, row_count: int) -> Deal:
         """Return each member's share in this pass."""
-        slots = round_slots(self.genesis.manifest, self.height.round, row_count)
-        return shares_of(slots, self.progress.owners, self.members)
+        return shares_of(self.slots(row_count), self.progress.owners, self.members)
 
     def share_of(self, member: PeerId) -> int:
         """Return how many slots a member is sampling, or has sampled if pieces are being computed."""
@@ -181,7 +198,7 @@ class Chain:
 
     def size_limit(self, kind: Kind, signer: PeerId) -> int:
         """Return the most bytes that the body of such a message may have."""
-        manifest = self.genesis.manifest
+        manifest = self.manifest
         match kind:
             case Kind.CONTRIBUTION:
                 return limits.contribution_bytes(manifest, self.progress.owners.count(signer))
@@ -202,7 +219,7 @@ class Chain:
         """Raise Refused unless a message has results for the pieces that its signer has in this pass."""
         if not (self.sharing and self.computes):
             raise Refused(Reason.MALFORMED, "this pass has no pieces")
-        self.sharing.require_fitting(self.genesis.manifest, message.signer, message.results)
+        self.sharing.require_fitting(self.manifest, message.signer, message.results)
 
     def outcomes(self, block: Block) -> Outcomes:
         return self.result(block).outcomes
@@ -228,7 +245,7 @@ class Chain:
     def halts(self, block: Block) -> bool:
         """Return whether this block halts the swarm, in which case its round is not applied."""
         calls = (report.halt for report in self.counted_reports(block).values())
-        return is_agreed(self.genesis.manifest, calls, len(self.voters_after(block)))
+        return is_agreed(self.manifest, calls, len(self.voters_after(block)))
 
     def with_join(self, roster: Roster, join: Signed, rules: Rules = CURRENT) -> Roster:
         """Return the roster with a joiner added. Raises Refused if its request cannot be granted now."""
@@ -237,18 +254,41 @@ class Chain:
         too_far = abs(join.height.round - self.height.round) > JOIN_WINDOW
         if too_far or join.join_request.last_round < self.height.round:
             raise Refused(Reason.OTHER_ROUND, "a request to join is from another round")
-        return roster.joined_by(join, rules)
+        joined = roster.joined_by(join, rules)
+        if len(joined.members) > self.amendments.most_members:
+            raise Refused(
+                Reason.SURPLUS, "the roster is full, for rounds as large as the founder has made them"
+            )
+        return joined
+
+    def with_joins(self, joins: Sequence[Signed], rules: Rules = CURRENT) -> Roster:
+        return reduce(lambda roster, join: self.with_join(roster, join, rules), joins, self.roster)
+
+    def with_amendment(self, roster: Roster, message: Signed) -> tuple[Roster, Amendments]:
+        """Return the roster and the amendments with one more agreed. Raises Refused if it cannot be now."""
+        if message.signer != self.genesis.founder:
+            raise Refused(Reason.STRANGER, "only the founder may amend a swarm")
+        _require(message.signer not in roster.evicted, "the founder has been evicted, and may not amend")
+        _require(message.kind == Kind.AMENDMENT, "an amendment is of another kind")
+        self.check_size(message)
+        if abs(message.height.round - self.height.round) > JOIN_WINDOW:
+            raise Refused(Reason.LATE, "an amendment is from another round")
+        agreed = Agreed(self.height.round, message.body)
+        amendments = self.amendments.with_agreed(agreed, len(roster.members))
+        peer = agreed.amendment.remove
+        return roster.without(peer, self.height.round) if peer else roster, amendments
 
     def can_strike_for(self, fault: Fault) -> bool:
         """Return whether two votes or proposals are recent, and their signer is not struck for them yet."""
         signer, at = fault[0].signer, fault[0].height
-        is_recent = self.height.round - self.genesis.manifest.strike_rounds < at.round and at <= self.height
+        is_recent = self.height.round - self.manifest.strike_rounds < at.round and at <= self.height
         return is_recent and signer in self.members and at.round not in self.roster.strikes.get(signer, ())
 
     def after(self, block: Block) -> "Chain":
         """Return the chain with this block added. Raises Refused if the block breaks a rule."""
         _require(block.parent == self.parent, "the block does not follow the last one")
         _require(self.halted_at is None, "the swarm has halted")
+        _require(not self.is_stopped, "the founder has stopped the swarm")
         _require(block.rules.version >= self.rules_version, "the block names earlier rules than the last one")
         self._check_signers(block.reports, Kind.REPORT)
         self._check_signers(block.leaves, Kind.LEAVE)
@@ -258,23 +298,24 @@ class Chain:
         for message in block.results:
             self.check_results(message)
         self._check_faults(block)
-        roster = self.roster
-        for join in block.joins:
-            roster = self.with_join(roster, join, block.rules)
+        roster, amendments = self.with_joins(block.joins, block.rules), self.amendments
+        if block.amendment:
+            _require(block.rules.takes_amendments, "the block's rules have no amendments")
+            roster, amendments = self.with_amendment(roster, block.amendment)
         if self.height.round == 0:
-            _require(len(roster.members) >= self.genesis.manifest.min_members, "too few founding members")
-            return Chain(Height(1), block.digest, roster, rules_version=block.rules.version)
+            _require(len(roster.members) >= self.manifest.min_members, "too few founding members")
+            return Chain(Height(1), block.digest, roster, amendments, rules_version=block.rules.version)
         _require(
             len(block.reported.keys() & self.voters) >= self.quorum, "the block has no quorum of reports"
         )
         if self.halts(block):
             # One height on, so that peers who lack this block are seen to be behind, and get it.
             height = self.height._replace(pass_number=self.height.pass_number + 1)
-            last_good = last_good_round(self.genesis.manifest, height.round - 1)
+            last_good = last_good_round(self.manifest, height.round - 1)
             return replace(self, height=height, parent=block.digest, halted_at=last_good)
         result = self.result(block)
         _require(
-            not (block.joins or block.leaves) or result.ends_round,
+            not (block.joins or block.leaves or block.amendment) or result.ends_round,
             "the roster changes only in a round's last block",
         )
         _require(
@@ -286,6 +327,7 @@ class Chain:
         following = self._following(block, roster)
         return replace(
             following,
+            amendments=amendments,
             anchors=self._anchors_after(block, result),
             speeds=result.speeds,
             rules_version=block.rules.version,
@@ -333,7 +375,7 @@ class Chain:
         )
         reported = {reporter: report.verdicts for reporter, report in reports.items()}
         # Two signed versions void both.
-        voided, refills = block.at_fault(self.work_kind), self.genesis.manifest.checks_seeds
+        voided, refills = block.at_fault(self.work_kind), self.manifest.checks_seeds
         outcomes = {
             sender: outcome
             for sender in self.members
@@ -356,7 +398,7 @@ class Chain:
 
     def _with_sharing(self, before: Sharing, block: Block, result: PassResult) -> PassResult:
         """Add what a pass does to the shared update: it fills slots or settles pieces, and deals the next."""
-        dealer = Dealer(self.genesis.manifest, self.height.round, self.voters_after(block), result.speeds)
+        dealer = Dealer(self.manifest, self.height.round, self.voters_after(block), result.speeds)
         progress, heard, settlement = result.progress, before.heard(result.outcomes), Settlement()
         sharing: Sharing | None
         if self.computes:
@@ -386,11 +428,11 @@ class Chain:
         roster = replace(roster, newcomers=roster.newcomers.difference(self.voters_after(block)))
         if not result.ends_round:
             height = Height(round_number, pass_number + 1)
-            return Chain(height, block.digest, roster, progress, open_sharing=result.sharing)
+            return Chain(height, block.digest, roster, self.amendments, progress, open_sharing=result.sharing)
         absent = progress.absent | (self.roster.newcomers - block.reported.keys())
         leaving = {leave.signer for leave in block.leaves}
         roster = roster.after_round(round_number, absent, leaving, block.rules)
-        return Chain(Height(round_number + 1), block.digest, roster)
+        return Chain(Height(round_number + 1), block.digest, roster, self.amendments)
 
     def _anchors_after(self, block: Block, result: PassResult) -> Anchors:
         if not self.measures_drift:
@@ -398,10 +440,10 @@ class Chain:
         if result.anchor:
             return self.anchors.adopted(self.height.round)
         reports, voters = list(self.counted_reports(block).values()), len(self.voters_after(block))
-        return self.anchors.after(self.genesis.manifest, self.height.round, reports, voters)
+        return self.anchors.after(self.manifest, self.height.round, reports, voters)
 
     def _speeds_after(self, block: Block, outcomes: Outcomes) -> Speeds:
-        if self.refill or not self.genesis.manifest.deals_by_speed:
+        if self.refill or not self.manifest.deals_by_speed:
             return self.speeds
         relayed = [report.speeds for report in block.reported.values()]
         return speeds_after(self.speeds, self.members, relayed, self.awaited - outcomes.keys())
@@ -412,7 +454,7 @@ class Chain:
             self.members, self.awaited - outcomes.keys(), refused, sum(self.height), self.speeds
         )
         # Only checked seeds bring the same completions back.
-        refills = self.height.round > 0 and self.genesis.manifest.checks_seeds
+        refills = self.height.round > 0 and self.manifest.checks_seeds
         return progress if refills else replace(progress, owners=(None,) * len(progress.owners))
 
     def _check_signers(self, messages: Sequence[Signed], kind: Kind) -> None:

@@ -18,9 +18,12 @@ class Rules:
     limits_absence: bool = True
     # Whether the rounds after such a block share their update, and deal alike to members of about one speed.
     shares_update: bool = True
+    # Whether a block may hold an amendment.
+    takes_amendments: bool = True
 
 
-CURRENT = Rules(2)
+CURRENT = Rules(3)
+_SECOND = Rules(2, takes_amendments=False)
 _FIRST = Rules(
     1,
     has_newcomers=False,
@@ -28,6 +31,7 @@ _FIRST = Rules(
     refills_disputes=False,
     limits_absence=False,
     shares_update=False,
+    takes_amendments=False,
 )
 
 
@@ -35,7 +39,7 @@ def rules_of(version: int) -> Rules:
     """Return the rules of a version. Raises Refused for one that this release does not know."""
     if version > CURRENT.version:
         raise Refused(Reason.MALFORMED, f"it has rules of version {version}; upgrade dgrpo to read them")
-    return CURRENT if version == CURRENT.version else _FIRST
+    return (_FIRST, _FIRST, _SECOND, CURRENT)[version]
 
 
 def mismatch(theirs: int) -> str | None:

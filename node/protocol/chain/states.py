@@ -4,6 +4,7 @@ from typing import Literal
 
 from pydantic import BaseModel, PositiveInt, ValidationError
 
+from dgrpo.node.protocol.chain.amendments import Agreed, Amendments
 from dgrpo.node.protocol.chain.anchors import Anchors
 from dgrpo.node.protocol.chain.chain import Chain
 from dgrpo.node.protocol.chain.refill import Refill
@@ -42,6 +43,8 @@ class _State(BaseModel):
     penalties: dict[PeerId, int] = {}
     # The step of a shared update that is under way. Its pieces follow from `parent`, and nobody starts there.
     step: int | None = None
+    # The round of each one's block, and its body.
+    amendments: list[tuple[int, str]] = []
 
 
 def encode_state(chain: Chain) -> bytes:
@@ -72,6 +75,7 @@ def encode_state(chain: Chain) -> bytes:
         unforgiven=dict(sorted(roster.unforgiven.items())),
         penalties=dict(sorted(roster.penalties.items())),
         step=chain.open_sharing.step if chain.open_sharing else None,
+        amendments=[(each.round, each.body.decode()) for each in chain.amendments.agreed],
     )
     return state.model_dump_json(exclude_defaults=True).encode()
 
@@ -83,6 +87,9 @@ def decode_state(encoded: bytes, genesis: Genesis) -> Chain:
             Ticket(inviter, key, uses, bytes.fromhex(signature)): used
             for inviter, key, uses, signature, used in state.tickets
         }
+        amendments = Amendments(
+            genesis.manifest, tuple(Agreed(at, body.encode()) for at, body in state.amendments)
+        )
         roster = Roster(
             genesis,
             state.members,
@@ -95,6 +102,7 @@ def decode_state(encoded: bytes, genesis: Genesis) -> Chain:
             frozenset(state.newcomers),
             state.unforgiven,
             state.penalties,
+            amendments.removed,
         )
         refill = None
         if state.refill:
@@ -105,6 +113,7 @@ def decode_state(encoded: bytes, genesis: Genesis) -> Chain:
             Height(*state.height),
             bytes.fromhex(state.parent),
             roster,
+            amendments,
             refill,
             Anchors(*state.anchors),
             state.speeds,

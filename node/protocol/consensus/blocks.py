@@ -21,7 +21,7 @@ _VOTE_STEPS = {kind: step for step, kind in VOTE_KINDS.items()}
 
 @dataclass(frozen=True)
 class Block:
-    """What the members agree on in one pass: reports, proofs of fault, joins, leaves and results."""
+    """What the members agree on in one pass: reports, proofs of fault, results, and any changes."""
 
     parent: bytes
     reports: tuple[Signed, ...]
@@ -32,6 +32,7 @@ class Block:
     encoded: bytes
     rules: Rules = CURRENT
     results: tuple[Signed, ...] = ()
+    amendment: Signed | None = None
 
     @cached_property
     def digest(self) -> bytes:
@@ -69,6 +70,7 @@ def make_block(
     leaves: Sequence[Signed] = (),
     rules: Rules = CURRENT,
     results: Sequence[Signed] = (),
+    amendment: Signed | None = None,
 ) -> Block:
     wire = pb.Block(
         parent=parent,
@@ -81,9 +83,10 @@ def make_block(
         leaves=_all_to_wire(leaves),
         rules=rules.version,
         results=_all_to_wire(results),
+        amendment=amendment.to_wire() if amendment else None,
     )
     parts = tuple(reports), tuple(faults), tuple(joins), tuple(leaves)
-    return Block(parent, *parts, wire.SerializeToString(), rules, tuple(results))
+    return Block(parent, *parts, wire.SerializeToString(), rules, tuple(results), amendment)
 
 
 def decode_block(encoded: bytes, swarm: bytes, members: int) -> Block:
@@ -103,6 +106,7 @@ def decode_block(encoded: bytes, swarm: bytes, members: int) -> Block:
         encoded,
         rules_of(wire.rules),
         _all_verified(wire.results, swarm, members),
+        verified(wire.amendment, swarm) if wire.HasField("amendment") else None,
     )
 
 

@@ -12,6 +12,7 @@ from dgrpo.node.protocol.messages.signed import Height, Kind
 from dgrpo.node.protocol.outbox import Outbox
 from dgrpo.node.protocol.sync.discovery import SnapshotDiscovery
 from dgrpo.node.protocol.sync.peers import Peers
+from dgrpo.node.swarm.identity import PeerId
 
 # A node that is this many rounds behind a member, or fewer, has caught up.
 CAUGHT_UP_ROUNDS = 2
@@ -26,7 +27,6 @@ class Attendance:
         self._outbox = outbox
         self._peers = peers
         self._discovery = discovery
-        self._grace = inbox.chain.genesis.manifest.grace
         # The height and time of the last request to join, and when the members will have forgotten it.
         self._asked: tuple[Height, float] | None = None
         self._request_lapses = context.now
@@ -36,6 +36,8 @@ class Attendance:
         # When a node that was asked to stop goes without the swarm's consent.
         self._leave_by: float | None = None
         self._linger_until: float | None = None
+        # The highest round that each peer has been seen in, while this node lingers.
+        self._stragglers: dict[PeerId, int] = {}
         self._round_began, self.round_seconds = context.now, 0.0
 
     def ask_to_join(self) -> bool:
@@ -107,12 +109,23 @@ class Attendance:
 
     def linger(self) -> bool:
         """Stay until the others have the last commit too, or they might wait for a vote that never comes."""
-        context = self._context
-        if self._linger_until is None:
-            self._linger_until = context.now + self._grace
-        behind = self._peers.behind(self._inbox.chain.height)
+        context, chain = self._context, self._inbox.chain
+        behind = self._peers.behind(chain.height)
+        # After a stop nobody else stays to serve a peer, so it is waited for as long as it gets on.
+        advanced = {peer: at for peer, at in behind.items() if at > self._stragglers.get(peer, -1)}
+        self._stragglers |= advanced
+        if self._linger_until is None or (advanced and chain.is_stopped):
+            self._linger_until = context.now + self._grace + self.round_seconds * chain.is_stopped
         context.waiting("linger", "waiting for {peers} to finish the round", behind)
         return not behind or context.has_reached(self._linger_until)
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._leave_by is not None
+
+    @property
+    def _grace(self) -> float:
+        return self._inbox.chain.manifest.grace
 
     def _require_welcome(self) -> None:
         """Raise if every peer that answers denies this node, and their word is enough to go by."""

@@ -9,7 +9,7 @@ from dgrpo.node.protocol.membership.genesis import Genesis
 from dgrpo.node.protocol.membership.invites import Ticket, proven_ticket
 from dgrpo.node.protocol.messages.signed import Signed
 from dgrpo.node.protocol.messages.wire import Reason, Refused
-from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.identity import PeerId, short
 from dgrpo.node.swarm.manifest import MAX_MEMBERS
 
 # The body of a leave whose signer does not mean to come back.
@@ -43,6 +43,8 @@ class Roster:
     unforgiven: Mapping[PeerId, int] = field(default_factory=dict)
     # The round in which each peer's penalty runs out.
     penalties: Mapping[PeerId, int] = field(default_factory=dict)
+    # The last round of each peer that the founder put out for good.
+    removed: Mapping[PeerId, int] = field(default_factory=dict)
 
     @cached_property
     def voters(self) -> tuple[PeerId, ...]:
@@ -79,13 +81,15 @@ class Roster:
             raise Refused(Reason.STRANGER, "the invite is used up; ask for another")
         return ticket
 
-    def require_not_evicted(self, peer: PeerId, round_number: int) -> None:
+    def require_not_banned(self, peer: PeerId, round_number: int) -> None:
+        if round_number > self.removed.get(peer, round_number):
+            raise Refused(Reason.STRANGER, f"the founder removed this key in round {self.removed[peer]}")
         if round_number > self.evicted.get(peer, round_number):
             raise Refused(Reason.STRANGER, f"this key was evicted in round {self.evicted[peer]}")
 
     def joined_by(self, join: Signed, rules: Rules) -> "Roster":
         """Return the roster with a request to join granted. Raises Refused."""
-        self.require_not_evicted(join.signer, join.height.round)
+        self.require_not_banned(join.signer, join.height.round)
         if join.signer in self.members or len(self.members) >= MAX_MEMBERS:
             raise Refused(Reason.SURPLUS, "the joiner is a member already, or the roster is full")
         if join.height.round <= self.departed.get(join.signer, -1):
@@ -98,6 +102,24 @@ class Roster:
         members = tuple(sorted((*self.members, join.signer)))
         newcomers = self.newcomers | {join.signer} if rules.has_newcomers else self.newcomers
         return replace(self, members=members, newcomers=newcomers, ticket_uses=uses)
+
+    def without(self, peer: PeerId, round_number: int) -> "Roster":
+        """Return the roster after the founder has removed a peer. Raises Refused if it cannot."""
+        if peer == self.genesis.founder:
+            raise Refused(Reason.MALFORMED, "the founder cannot remove itself; `dgrpo-node leave` does that")
+        if not self.knows(peer) or peer in self.removed or peer in self.evicted:
+            raise Refused(Reason.MALFORMED, f"{short(peer)} is not in this swarm, or is out for good already")
+        if self.voters == (peer,):
+            raise Refused(Reason.MALFORMED, f"{short(peer)} is the only voter, and a swarm needs one")
+        return replace(
+            self,
+            members=tuple(each for each in self.members if each != peer),
+            newcomers=self.newcomers - {peer},
+            departed={**self.departed, peer: round_number},
+            # Nothing says which invite it holds, and with that it could come back under a new key.
+            ticket_uses={ticket: ticket.uses for ticket in self.ticket_uses},
+            removed={**self.removed, peer: round_number},
+        )
 
     def struck(self, round_number: int, cheats: Mapping[PeerId, int]) -> "Roster":
         """Return the roster with a strike for each cheat in the round given, and at most one a round."""

@@ -1,5 +1,8 @@
 """Size limits. Each has room for the messages it holds, so no liar can make a block too big."""
 
+from bisect import bisect_right
+from functools import partial
+
 from dgrpo.node.swarm.manifest import MAX_MEMBERS, Manifest
 
 # In one call: messages, commits, and the ids that a pull says it has.
@@ -14,6 +17,7 @@ SMALL_REQUEST_BYTES = 4096
 PULL_REQUEST_BYTES = SMALL_REQUEST_BYTES + 34 * MAX_HAVE
 # From a caller that has shown no right to join. It may be a member that the callee has yet to hear of.
 STRANGER_REQUEST_BYTES = 2**16
+# For an amendment too. A block has room for one in place of the founder's request to join.
 JOIN_BYTES = 512
 # For a token's id and its text. The longest tokens have more text, but not on average.
 TOKEN_BYTES = 32
@@ -53,6 +57,13 @@ def block_bytes(manifest: Manifest, members: int) -> int:
 def request_bytes(manifest: Manifest) -> int:
     """Return the limit for one call, which is the largest message that any roster allows."""
     return _SPARE + max(contribution_bytes(manifest, manifest.slots), block_bytes(manifest, MAX_MEMBERS))
+
+
+def members_within(manifest: Manifest, limit: int) -> int:
+    """Return the size of the largest roster whose every message fits in a call of `limit` bytes."""
+    if _SPARE + contribution_bytes(manifest, manifest.slots) > limit:
+        return 0
+    return bisect_right(range(1, MAX_MEMBERS + 1), limit - _SPARE, key=partial(block_bytes, manifest))
 
 
 def reply_bytes(manifest: Manifest) -> int:

@@ -23,7 +23,7 @@ class Anchoring:
         self._parts = parts
         self._context = parts.context
         self._chain = parts.inbox.chain
-        self._manifest = self._chain.genesis.manifest
+        self._manifest = self._chain.manifest
         self._jobs = jobs
         self._deadline: float | None = None
         self._failures: Counter[Blob] = Counter()

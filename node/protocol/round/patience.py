@@ -1,6 +1,6 @@
 """Limits the time that one member's silence can cost the others."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from dgrpo.node.swarm.identity import PeerId
 
@@ -13,10 +13,15 @@ EARNED_FRACTION = 0.02
 class Patience:
     """Only a wait that ends without the message is charged, so a slow member that delivers loses nothing."""
 
-    def __init__(self, grace: float) -> None:
-        self.grace = grace
+    def __init__(self, grace: Callable[[], float]) -> None:
+        """`grace` returns the seconds, which the founder may amend."""
+        self._grace = grace
         # The seconds that each peer had left, and when.
         self._credit: dict[PeerId, tuple[float, float]] = {}
+
+    @property
+    def grace(self) -> float:
+        return self._grace()
 
     def grace_for(self, peers: Iterable[PeerId], now: float) -> float:
         """Return how much of `grace` is left for the one of these peers that has most."""

@@ -20,7 +20,7 @@ LARGEST_LOADS = 2
 
 def chosen_piece(chain: Chain, block: Block, me: PeerId, secret: bytes) -> Piece | None:
     """Return the piece that a member is to spot-check, if it is in the step that this block ends."""
-    manifest, pieces = chain.genesis.manifest, chain.settlement(block).step
+    manifest, pieces = chain.manifest, chain.settlement(block).step
     # Its own load shows what it can do in a round's time, and a slow member has none.
     most = LARGEST_LOADS * sum(len(each.units) for each in pieces if me in each.results)
     others = [each for each in pieces if me not in each.results and len(each.units) <= most]
@@ -37,10 +37,10 @@ def chosen_piece(chain: Chain, block: Block, me: PeerId, secret: bytes) -> Piece
 
 def is_due(chain: Chain, block: Block, last_round: float) -> bool:
     """Return whether the spot checks are computed after this block."""
-    is_last = (
-        chain.height.round % chain.genesis.manifest.spot_check_every == 0 or chain.height.round == last_round
-    )
-    return is_last and not chain.halts(block) and chain.result(block).ends_round
+    at = chain.height.round
+    is_last = at % chain.manifest.spot_check_every == 0 or at in (last_round, chain.amendments.last_round)
+    # After an amendment, the piece could not be computed with the settings that it had.
+    return (is_last or bool(block.amendment)) and not chain.halts(block) and chain.result(block).ends_round
 
 
 class SpotChecks:

@@ -41,7 +41,7 @@ class Sums:
         sharing, arrived = self._chain.sharing, pool.firsts(Kind.RESULTS)
         if sharing and len(arrived) > self._results_seen:
             self._results_seen = len(arrived)
-            needed = Thresholds.among(self._chain.genesis.manifest, len(self._chain.voters)).unopposed
+            needed = Thresholds.among(self._chain.manifest, len(self._chain.voters)).unopposed
             signed = {signer: message.results for signer, message in arrived.items()}
             for piece, results in sharing.results_by_piece(signed):
                 for result, count in Counter(results.values()).most_common(1):
@@ -89,12 +89,12 @@ class Sums:
     def _has_witnesses(self, piece: Piece) -> bool:
         """Return whether it rests on more than one member's word, or the operator chose that it need not."""
         is_own = self._context.me in piece.signers
-        return is_own or len(piece.signers) > 1 or self._chain.genesis.manifest.replicas == 1
+        return is_own or len(piece.signers) > 1 or self._chain.manifest.replicas == 1
 
     def _begin(self, blob: Blob, signers: Collection[PeerId]) -> None:
         if blob not in self._fetches and blob not in self._parts.files.sums:
             others = [each for each in signers if each != self._context.me]
-            is_too_large = blob.size > self._context.setup.sum_bytes
+            is_too_large = blob.size > self._context.setup.sum_bytes(self._chain.manifest)
             self._fetches[blob] = _Fetch(self._context.now, others, is_over=is_too_large)
 
     def _advance(self) -> None:
@@ -117,7 +117,7 @@ class Sums:
         blob, pace = _sum_of(piece), self._parts.pace
         if (fetch := self._fetches.get(blob)) is None or fetch.is_over:
             return True
-        slots = len(piece.slots(self._chain.genesis.manifest))
+        slots = len(piece.slots(self._chain.manifest))
         cost = pace.seconds_to_compute(slots) or download_seconds(blob.size, 0)
         expected = fetch.began + pace.seconds_to_fetch(blob.size)
         return expected - self._context.now > cost or self._context.has_reached(expected + cost)

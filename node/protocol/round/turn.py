@@ -33,7 +33,7 @@ class Turn:
         self._context = parts.context
         self._pool = parts.inbox.pool
         self._chain = self._pool.chain
-        self._manifest = self._chain.genesis.manifest
+        self._manifest = self._chain.manifest
         self._jobs = jobs
         self._anchoring = anchoring
         self._verdicts: dict[PeerId, Verdict] = {}

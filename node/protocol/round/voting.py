@@ -86,9 +86,9 @@ class Voting:
 
         It is judged like any other before it is proposed.
         """
-        pool, chain = self._pool, self._pool.chain
+        pool, chain, inbox = self._pool, self._pool.chain, self._parts.inbox
         faults = pool.faults(chain.work_kind) + pool.faults(Kind.REPORT)
-        faults += filter(chain.can_strike_for, self._parts.inbox.double_votes.values())
+        faults += filter(chain.can_strike_for, inbox.double_votes.values())
         block = make_block(chain.parent, pool.sound_reports(), faults)
         if chain.computes:
             named = {(sender, outcome.digest) for sender, outcome in chain.outcomes(block).items()}
@@ -96,8 +96,11 @@ class Voting:
                 return None
             block = make_block(block.parent, block.reports, faults, results=results)
         if chain.result(block).ends_round:
-            joins, leaves = self._parts.inbox.admissible_joins(), list(pool.firsts(Kind.LEAVE).values())
-            block = make_block(block.parent, block.reports, faults, joins, leaves, results=block.results)
+            joins, leaves = inbox.admissible_joins(), list(pool.firsts(Kind.LEAVE).values())
+            amendment = inbox.amendment.admissible(chain, joins, self._context.now)
+            block = make_block(
+                block.parent, block.reports, faults, joins, leaves, results=block.results, amendment=amendment
+            )
         pool.consider(block)
         self._judged.discard(block.digest)
         return block.digest

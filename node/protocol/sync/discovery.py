@@ -150,7 +150,7 @@ class SnapshotDiscovery:
 
     @property
     def _long_gap(self) -> int:
-        return min(LONG_GAP, self._inbox.chain.genesis.manifest.snapshot_every)
+        return min(LONG_GAP, self._inbox.chain.manifest.snapshot_every)
 
     def _has_starved_for(self, seconds: float) -> bool:
         height = self._inbox.chain.height

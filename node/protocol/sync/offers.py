@@ -87,7 +87,7 @@ def vouched_file(chain: Chain, commit: Commit, own_digests: bytes, served: Colle
     if chain.refill or (name := snapshot_name(chain.height.round - 1)) not in served:
         return None
     is_vouched = vouched_digests(chain, commit.block) == own_digests
-    return name if is_vouched or chain.genesis.manifest.heterogeneous else None
+    return name if is_vouched or chain.manifest.heterogeneous else None
 
 
 def vouched_digests(chain: Chain, block: Block) -> bytes | None:
@@ -102,7 +102,7 @@ def vouches_for_false_snapshot(chain: Chain, block: Block, own_digests: bytes) -
 
     That is known only where honest members hold the same bits.
     """
-    manifest, vouched = chain.genesis.manifest, vouched_digests(chain, block) or b""
+    manifest, vouched = chain.manifest, vouched_digests(chain, block) or b""
     return (
         manifest.checks_seeds
         and not manifest.slack

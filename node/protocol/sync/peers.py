@@ -126,16 +126,16 @@ class Peers:
         links = (self.links.get(peer) for peer in self._wanted())
         return all(link and (link.answers or link.trouble) for link in links)
 
-    def behind(self, height: Height) -> list[PeerId]:
-        """Return the peers in reach that are before this height, those outside the roster included."""
-        linked = [peer for peer in self.reachable() if (self.links[peer].height or Height(-1)) < height]
-        return linked + [
-            peer
+    def behind(self, height: Height) -> dict[PeerId, int]:
+        """Return the round of each peer in reach that is before this height, in the roster or not."""
+        heights = {peer: self.links[peer].height or Height(-1) for peer in self.reachable()} | {
+            peer: theirs
             for peer, (theirs, at) in self._followers.items()
             if theirs < height
             and peer not in self.links
             and not self._context.has_reached(at + FOLLOWER_SILENCE)
-        ]
+        }
+        return {peer: theirs.round for peer, theirs in heights.items() if theirs < height}
 
     def names(self, peers: Iterable[PeerId]) -> str:
         """Return the peers' names for the operator, each with the reason if it cannot be reached."""

@@ -111,7 +111,7 @@ class Responder:
     def _fetch(self, caller: PeerId, request: pb.FetchRequest) -> pb.FetchReply:
         roster = self._inbox.chain.roster
         self._admit(caller, request.credential)
-        roster.require_not_evicted(caller, self._inbox.chain.height.round)
+        roster.require_not_banned(caller, self._inbox.chain.height.round)
         genesis = roster.genesis
         # In a heterogeneous swarm, a member's model is its own.
         if genesis.manifest.heterogeneous and not (
@@ -128,7 +128,7 @@ class Responder:
     def _admit_reader(self, caller: PeerId, request: pb.PullRequest | pb.OfferRequest) -> None:
         """Let whoever could join read the ledger, since a node catches up before it joins."""
         self._admit(caller, request.credential)
-        self._inbox.chain.roster.require_not_evicted(caller, request.round)
+        self._inbox.chain.roster.require_not_banned(caller, request.round)
         if request.round >= 2**63:
             raise Refused(Reason.MALFORMED, "no ledger has such a round")
 

@@ -10,6 +10,7 @@ from dgrpo.node.protocol import effects, events, jobs
 from dgrpo.node.protocol.context import Setup
 from dgrpo.node.protocol.jobs import CallFailed
 from dgrpo.node.protocol.member import Member
+from dgrpo.node.protocol.messages.amendment import Amendment
 from dgrpo.node.protocol.messages.wire import Reason, Refused, digest_of
 from dgrpo.node.protocol.sync.trust import Trust
 from dgrpo.node.store.local import Retention
@@ -113,7 +114,7 @@ class Host:
             secret=self.world.random.randbytes(16),
             row_count=ROWS,
             weights_bytes=FILE_BYTES,
-            sum_bytes=32,
+            sum_bytes=lambda _: 32,
             last_round=self.last_round,
             keeps_all=not self.retention.rounds,
             invited=self.invite.trust,
@@ -131,6 +132,19 @@ class Host:
     def stop(self, for_good=False):
         """Ask it to leave, as `pause` and `leave` do."""
         self.step(events.Stop(for_good))
+
+    def amend(self, **fields):
+        """Ask for an amendment as the founder's commands do, until a block holds it or this run ends."""
+        amendment = Amendment(number=self.chain.amendments.next_number, **fields)
+
+        def ask():
+            if amendment.number >= self.chain.amendments.next_number:
+                self.step(events.Amend(amendment))
+                self.world.after(0.5, self._in_this_run(ask))
+
+        if self.is_up:
+            ask()
+        return amendment
 
     def crash(self):
         self.member, self._crashes_at = None, None

@@ -111,7 +111,7 @@ class Liar(Honest):
 
     def result(self, piece, reached):
         """Return a result to sign. All liars tell one lie alike, as colluders would."""
-        manifest, slots = self.host.world.manifest, piece.slots(self.host.world.manifest)
+        manifest, slots = self.host.chain.manifest, piece.slots(self.host.chain.manifest)
         may_accuse = manifest.checks_seeds and not self.host.chain.sharing.step
         if may_accuse and self._plays("accuse"):
             return PieceResult(reached.inputs, (FalseSlot(slots[0], "seed"),))

@@ -83,12 +83,18 @@ def reward(text):
     return float(sum(text.encode()) % 2)
 
 
-def trained_alone(manifest):
-    """Yield the weights of one honest machine after each round, from round 0."""
-    weights, round_number = Weights(), 0
+def trained_alone(manifest, changes):
+    """Yield the weights of one honest machine after each round, from round 0.
+
+    `changes` has the settings that change after a round. It may be filled in as the rounds go by.
+    """
+    weights, round_number, rows_taken = Weights(), 0, 0
     while True:
         yield weights
-        round_number += 1
-        texts = {slot: weights.sample(slot).text for slot in round_slots(manifest, round_number, ROWS)}
+        manifest = manifest.changed(changes[round_number]) if round_number in changes else manifest
+        offset = rows_taken - round_number * manifest.grpo.prompts
+        round_number, rows_taken = round_number + 1, rows_taken + manifest.grpo.prompts
+        slots = round_slots(manifest, round_number, ROWS, offset)
+        texts = {slot: weights.sample(slot).text for slot in slots}
         batch = [(slot, text, reward(text)) for slot, text in texts.items()]
         weights = weights.trained(batch, steps=manifest.grpo.updates)

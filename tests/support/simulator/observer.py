@@ -29,15 +29,18 @@ class Observer:
         self._signed = {}
         self._anchored = []
         self._learned = {}
-        self._alone = trained_alone(world.manifest)
+        self._changes = {}
+        self._alone = trained_alone(world.manifest, self._changes)
 
     def see(self, host, effect):
         if isinstance(effect, effects.Append):
             self.rosters.setdefault(effect.following.height, effect.following.roster)
+            for each in effect.following.amendments.agreed:
+                self._changes.setdefault(each.round, each.amendment.settings)
         if not host.conduct.is_honest:
             return
         match effect:
-            case effects.Send(message) if message.kind != Kind.JOIN:
+            case effects.Send(message) if message.kind not in (Kind.JOIN, Kind.AMENDMENT):
                 place = message.signer, message.height, message.kind, message.view
                 is_first = self._signed.setdefault(place, message.digest) == message.digest
                 self.require(is_first, f"{host} signed twice: two of {message.kind.name} at {message.height}")
@@ -50,7 +53,8 @@ class Observer:
                 )
                 self.counts["skips"] += 1
             case effects.Exit(error) if error and not (self.allows_errors or self.is_outnumbered):
-                is_halt = isinstance(error, Finished) and host.chain.halted_at is not None
+                is_agreed = host.chain.halted_at is not None or host.peer_id in host.chain.roster.removed
+                is_halt = isinstance(error, Finished) and is_agreed
                 self.require(
                     is_halt or self._may_ask_for_trust(host, error), f"the honest {host} ended: {error}"
                 )
@@ -130,6 +134,7 @@ class Observer:
             evictions=len(gone & roster.evicted.keys()),
             joins=len(block.joins),
             leaves=len(gone & leavers),
-            drops=len(gone - leavers - roster.evicted.keys()),
+            drops=len(gone - leavers - roster.evicted.keys() - roster.removed.keys()),
+            amendments=bool(block.amendment),
             anchors=bool(result.anchor),
         )

@@ -73,6 +73,8 @@ class Replica:
         return SECONDS.get(type(job), 0.01)
 
     def do(self, job):
+        if hasattr(job, "chain"):
+            self._manifest = job.chain.manifest
         match job:
             case jobs.Sample():
                 return self._sample(job)
@@ -136,7 +138,7 @@ class Replica:
         return bool(chain.sharing) and self._manifest.defenses == ["seed"]
 
     def _round(self):
-        self._shared = self._shared or SharedRound(self._host, self.weights, self._batch)
+        self._shared = self._shared or SharedRound(self._host, self._manifest, self.weights, self._batch)
         return self._shared
 
     def _verdict(self, deal, message, defers=False):

@@ -51,6 +51,8 @@ def play(seed, most_members=10):
         add()
     for _ in range(random.randint(4, 14)):
         world.run(random.expovariate(1 / 4))
+        if seed % 5 == 3:
+            _amend(world, random)
         if len(world.hosts) < size and random.random() < 0.4:
             add()
         else:
@@ -108,6 +110,11 @@ def play_outnumbered(seed):
 def play_any(seed):
     """Play an outnumbered schedule for one seed in five, and an ordinary one for the others."""
     return play_outnumbered(seed) if seed % 5 == 4 else play(seed)
+
+
+def _amend(world, random):
+    sizes = {"grpo.prompts": random.randint(1, 6), "grpo.group": random.randint(2, 6)}
+    world.hosts[0].amend(settings=random.choice((sizes, sizes, {"grace": random.choice((1.5, 6.0))})))
 
 
 def _up(world, random):

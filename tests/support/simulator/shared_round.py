@@ -8,11 +8,11 @@ from support.simulator.model import reward
 
 
 class SharedRound:
-    def __init__(self, host, weights, batch):
+    def __init__(self, host, manifest, weights, batch):
         """`batch` has a slot, text, reward and sender for each accepted completion."""
         self.weights = weights
         self._host = host
-        self._manifest = manifest = host.world.manifest
+        self._manifest = manifest
         self._entries = {
             each[0].prompt * manifest.grpo.group + each[0].sample: each for each in sorted(batch)
         }
