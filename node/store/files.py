@@ -1,4 +1,7 @@
-"""Writes files so that a crash or a power cut leaves the old one or the new one, never part of either."""
+"""Writes files so that a crash or a power cut leaves the old one or the new one, never part of either.
+
+fsync(2) on a file does not cover its name, so the folder is synced too.
+"""
 
 import errno
 import fcntl
