@@ -40,7 +40,7 @@ def poison(world, liars, *tricks, rounds=12):
 
 def assert_whole(world, host, round_number):
     """It has skipped nothing, and has the clean weights."""
-    clean = next(each for at, each in enumerate(trained_alone(world.manifest)) if at == host.round)
+    clean = next(each for at, each in enumerate(trained_alone(world.manifest, {})) if at == host.round)
     assert host.round >= round_number and host.replica.weights == clean
     assert host.disk.ledger.first_round() == 0 and not host.skipped_to
 

@@ -46,6 +46,11 @@ def test_every_command_has_real_flags_and_settings(page):
             assert given["name"] in shipped_names()
 
 
+def test_the_manual_stays_short():
+    pages = [page for page in PAGES if page.name != "CONTRIBUTING.md"]
+    assert sum(len(page.read_text().split()) for page in pages) < 26_000
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_every_link_leads_somewhere(page):
     for name, anchor in re.findall(r"\]\((?!https?:)([\w./-]*)(?:#([^)]+))?\)", page.read_text()):
@@ -68,8 +73,9 @@ class Tour:
         environment = {name: value for name, value in os.environ.items() if not name.startswith("DGRPO_")}
         self._options = {"cwd": folder, "env": environment | {"HOME": str(folder)}, "text": True}
 
-    def run(self, name):
-        command = [*self._router.inside(0), COMMAND, *self._commands[name]]
+    def run(self, name, peer=""):
+        arguments = [each.replace("NAME", peer) for each in self._commands[name]]
+        command = [*self._router.inside(0), COMMAND, *arguments]
         done = subprocess.run(command, capture_output=True, timeout=PATIENCE, **self._options)
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
@@ -138,8 +144,12 @@ def test_the_readme_from_a_csv_to_a_model_in_plain_transformers(tour, tmp_path):
     assert tour.run("status").startswith(("training", "waiting"))
     assert re.search(r"evicted in round \d+; (\d+) of \1 completions rejected", tour.run("peers"))
     assert "All hail to the thief" in tour.run("inspect")
-    tour.run("pause")
+    assert "It was 0.00015" in tour.run("set")
+    assert "is removed" in tour.run("remove", read_status(tmp_path / ".dgrpo-laptop").name)
+    digest = tour.run("stop").partition("Weights digest: ")[2].strip()
     assert founder.wait(PATIENCE) == 0
+    assert tour.run("replay").endswith(f"Weights digest: {digest}\n")
+    assert read_status(tmp_path / ".dgrpo-friend").weights_digest == digest
     tour.run("export")
 
     model = AutoModelForCausalLM.from_pretrained(tmp_path / "my-model")

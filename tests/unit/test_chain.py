@@ -170,7 +170,7 @@ def test_no_block_may_go_back_to_earlier_rules_or_name_unknown_ones():
     chain = chain.after(block_of(chain))
     with pytest.raises(Refused, match="earlier rules"):
         chain.after(block_of(chain, rules=rules_of(1)))
-    with pytest.raises(Refused, match="version 3; upgrade"):
+    with pytest.raises(Refused, match="version 4; upgrade"):
         decode_block(block_of(chain, rules=Rules(4)).encoded, chain.genesis.swarm, 4)
 
 

@@ -99,6 +99,9 @@ TESTS_OF_SECTIONS = {
     ],
     "A malicious founder": [
         "the_swarm_id_covers_the_manifest",
+        "a_key_that_is_not_listed_is_refused",
+        "a_block_with_a_bad_amendment_is_refused",
+        "an_amendment_counts_once_while_it_is_fresh_and_only_under_rules_that_have_them",
         "a_joiner_needs_the_same_rows_and_model_but_not_the_same_paths",
         "a_models_own_code_is_never_run",
         "a_manifest_cannot_name_a_path",
