@@ -48,7 +48,7 @@ class AlarmWatch:
             # There a liar can change only who samples a slot, which must not move the halt.
             return True
         senders = sorted({sender for each in self._window for sender in each.sender_stability})
-        own = [[_j(each.sender_stability.get(sender)) for each in self._window] for sender in senders]
+        own = [self._js([each.sender_stability.get(sender) for each in self._window]) for sender in senders]
         members = len(self._window[-1].senders)
         doubted = min(members - 1, max(1, tolerated_liars(members)))
         trusted = sorted(own, key=_rise, reverse=True)[doubted:]
@@ -56,7 +56,7 @@ class AlarmWatch:
 
     def _alarm(self) -> Alarm | None:
         settings, first, last = self._manifest.alarm, self._window[0].round, self._window[-1].round
-        js = [_j(each.stability) for each in self._window]
+        js = self._js([each.stability for each in self._window])
         if settings.action == "off" or len(js) < settings.window or not self._is_rising(js):
             return None
         quarter, found = len(js) // 4, trend(js)
@@ -66,6 +66,15 @@ class AlarmWatch:
             f"are biased, and the model may be following them; try {', or '.join(_remedies(self._manifest))}"
         )
         return Alarm(round=last, correlation=found, message=message)
+
+    def _js(self, figures: list[Stability | None]) -> list[float]:
+        """Return the J in each round's figures. Where batches were resized, it is scaled to one size."""
+        js = list(map(_j, figures))
+        if len({each.amended_size for each in self._window}) == 1:
+            return js
+        tokens = list(map(_tokens, self._window))
+        mean = fmean(tokens)
+        return [j * mean / max(1, count) for j, count in zip(js, tokens, strict=True)]
 
     def _is_rising(self, js: list[float]) -> bool:
         """Return whether J rises both steadily and far enough. A correlation alone has no scale."""

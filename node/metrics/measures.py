@@ -201,13 +201,15 @@ class RoundSummary(BaseModel):
     sender_stability: dict[PeerId, Stability] = {}
     # Set in every round in which the alarm holds, not only the first.
     alarm: Alarm | None = None
+    # The most tokens that its batch could have, if an amendment has changed that.
+    amended_size: int | None = None
     # Only a running node has this.
     timing: Timing | None = None
 
     def metrics(self) -> dict[str, Any]:
         """Return the round's line of the metrics file."""
         tally = total(self.senders.values())
-        figures = self.model_dump(mode="json", exclude={"evidence", "rejections"})
+        figures = self.model_dump(mode="json", exclude={"evidence", "rejections", "amended_size"})
         return figures | {
             "reward": tally.reward,
             "rewards": tally.rewards,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from dgrpo.node import entry_points
-from dgrpo.node.errors import InputError
+from dgrpo.node.errors import Finished, InputError
 from dgrpo.node.policy.exact.coverage import uncovered_part
 from dgrpo.node.policy.sampling.engines import TransformersSampler
 from dgrpo.node.round.trainer import Trainer
@@ -23,8 +23,11 @@ def follow(trainer: Trainer, settings: Mapping[str, Any]) -> None:
     """Give the trainer its founding settings with these changed. No round may be open."""
     if settings == trainer.amended:
         return
-    before, after = trainer.manifest, with_settings(trainer, settings)
-    if after.manifest.sampling != before.sampling and trainer.defense_context:
+    try:
+        after = with_settings(trainer, settings)
+    except InputError as error:
+        raise Finished(f"this node's model cannot follow the founder's amendment: {error}") from None
+    if after.manifest.sampling != trainer.manifest.sampling and trainer.defense_context:
         context = replace(trainer.defense_context, sampling=after.manifest.sampling)
         trainer.defenses = {name: entry_points.build("defense", name, context) for name in trainer.defenses}
     if type(after.sampler) is not type(trainer.sampler):

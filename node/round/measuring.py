@@ -17,6 +17,9 @@ def summarise(
 ) -> RoundSummary:
     """Return what is recorded of a round, once its update is done."""
     senders = [entry.sender for entry in entries]
+    size, founding_size = (
+        each.slots * each.sampling.max_tokens for each in (trainer.manifest, trainer.founding)
+    )
     return RoundSummary(
         round=round_number,
         weights_digest=trainer.learner.weights_digest().hex(),
@@ -28,6 +31,7 @@ def summarise(
         gradient_norm=done.gradient_norm,
         passes=sum(any(each.deal.values()) for each in passes),
         anchor_bytes=passes[0].anchor.stat().st_size if passes[0].anchor else 0,
+        amended_size=None if size == founding_size else size,
         evidence=trainer.evidence[-1],
         stability=stability(done.tokens) if done.tokens else None,
         sender_stability=stability_by_sender(done.tokens, senders) if done.tokens else {},

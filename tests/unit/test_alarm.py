@@ -19,8 +19,8 @@ from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.records import Verdict
 
 
-def watch_after(by_sender, rounds=None, **settings):
-    """Given each sender's J in each round. Also the alarms."""
+def watch_after(by_sender, rounds=None, sizes=None, **settings):
+    """Given each sender's J in each round. Also the alarms. `sizes` are of amended batches, by round."""
     watch = AlarmWatch(
         Manifest().changed({"alarm.window": 10, "drills": True, "probe.delta": 2.0} | settings)
     )
@@ -28,12 +28,14 @@ def watch_after(by_sender, rounds=None, **settings):
     alarms = []
 
     def stability(j):
-        return Stability(tokens=100, j=j, clipped=0, entropy=0, logit_gradient_norm=0)
+        return Stability(tokens=size or 100, j=j, clipped=0, entropy=0, logit_gradient_norm=0)
 
     for at, *js in zip(rounds or range(1, len(by_sender[0]) + 1), *by_sender, strict=True):
+        size = (sizes or {}).get(at)
         own = {str(number): stability(j) for number, j in enumerate(js)}
         summary = RoundSummary(round=at, weights_digest="", senders=dict.fromkeys(own, Tally()), **counts)
         summary.stability, summary.sender_stability = stability(sum(js)), own
+        summary.amended_size = size
         summary.alarm = watch.after(summary)
         alarms.append(summary.alarm)
     return watch, alarms
@@ -50,6 +52,12 @@ def test_it_takes_a_whole_window_of_rising_j_and_says_what_it_saw_once(caplog):
     assert alarms[11].correlation == pytest.approx(pearsonr(range(10), js[2:]).statistic)
     assert "J rose from 0.5 to 8.5 over rounds 1 to 10" in alarms[9].message
     assert "try probe.delta = 1" in alarms[9].message and len(caplog.records) == 1
+
+
+def test_a_resized_batch_neither_raises_it_nor_hides_a_rise():
+    larger, smaller = (dict.fromkeys(range(6, 11), size) for size in (400, 25))
+    assert not any(watched([3] * 5 + [12] * 5, sizes=larger))
+    assert watched([*range(1, 6), *(each / 4 for each in range(6, 11))], sizes=smaller)[-1]
 
 
 def test_it_is_silent_on_a_flat_or_falling_j_after_a_gap_and_when_off():

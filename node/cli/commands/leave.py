@@ -48,7 +48,7 @@ def _leave(home: Home, request: bytes) -> None:
     _wait_until_stopped(home)
     status = read_status(home.folder)
     unheard = " The swarm did not agree on that in time, and still counts on it." * (
-        status.member and status.members > 1
+        status.member and status.members > 1 and status.round != status.stop_round
     )
     print(f"The node stopped after round {status.round}.{unheard}")
     if status.halted_at is not None:
