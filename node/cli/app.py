@@ -65,10 +65,12 @@ app.command("eval")(export.evaluate)
 
 def main() -> None:
     """Run the command in `sys.argv`. An expected failure becomes one line and an exit status."""
-    # Keep libraries quiet, and turn off the hub client's telemetry.
+    # Keep libraries quiet, and turn off their telemetry.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    os.environ.setdefault("WANDB_ERROR_REPORTING", "false")
+    os.environ.setdefault("WANDB_SILENT", "true")
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

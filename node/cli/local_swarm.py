@@ -100,7 +100,9 @@ class NodeRoles(BaseModel):
 class LocalSwarm:
     """A scenario's nodes as processes. Their homes go beside the manifest file, and each gets `flags`."""
 
-    def __init__(self, scenario: Scenario, manifest_file: Path, flags: Sequence[str]) -> None:
+    def __init__(
+        self, scenario: Scenario, manifest_file: Path, flags: Sequence[str], *, wandb: bool = False
+    ) -> None:
         self._manifest_file = manifest_file
         self._manifest = scenario.manifest
         self._nodes: list[LocalNode] = []
@@ -111,6 +113,7 @@ class LocalSwarm:
             own = [f"--attack={scenario.attack}"] if role == "attacker" else []
             own += [f"--model={model}"] if index else []
             own += [] if evaluates else ["--no-evaluate"]
+            own += ["--wandb"] if wandb and evaluates else []
             home = Home(manifest_file.with_name(HOME_NAME.format(index)))
             self._nodes.append(LocalNode(home, role, model, evaluates, [*flags, *own]))
         self._roles = NodeRoles(

@@ -17,6 +17,7 @@ from dgrpo.node.config.local import Local
 from dgrpo.node.config.manifest_file import resolve_manifest
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.errors import InputError
+from dgrpo.node.metrics.sinks.wandb_run import require_wandb
 from dgrpo.node.paths import user_path
 from dgrpo.node.protocol.membership.genesis import Genesis
 from dgrpo.node.protocol.membership.invites import Invite
@@ -93,6 +94,8 @@ class NodeFlags:
     judge: options.JudgeAssignments = None
     evaluate: Annotated[bool, Option(help="Measure on held-out prompts, and keep the best weights.")] = True
     evaluate_every: EvaluateEvery = None
+    tensorboard: options.TensorBoard = True
+    wandb: options.Wandb = False
     dashboard: DashboardAddress = None
     log_format: Annotated[
         LogFormat | None, Option(help="`json` logs one object a line, as DGRPO_LOG_FORMAT=json does.")
@@ -110,6 +113,8 @@ class NodeFlags:
 
         A founding manifest in the plan still holds the user's paths.
         """
+        if self.wandb:
+            require_wandb()
         remembered = self.home.remembered() if genesis else Remembered()
         local = Local(
             rewards=reward_files(self.rewards),
@@ -130,6 +135,8 @@ class NodeFlags:
             rounds=self.rounds,
             evaluate=self.evaluate,
             evaluate_every=self.evaluate_every,
+            tensorboard=self.tensorboard,
+            wandb=self.wandb,
             reach=network_flags.reach_with_flags(
                 remembered.reach, self.port_map, self.announce, self.relays, self.offer_relay
             ),

@@ -73,6 +73,10 @@ Rewards = Annotated[
         help="A reward function as for TRL or verl, or a copy of the swarm's file. May be repeated.",
     ),
 ]
+TensorBoard = Annotated[bool, Option(help="Write TensorBoard's event files, in the home or in --out.")]
+Wandb = Annotated[
+    bool, Option("--wandb", help="Log to Weights & Biases, in the project $WANDB_PROJECT, or else dgrpo.")
+]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 

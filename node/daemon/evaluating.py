@@ -182,6 +182,7 @@ class Evaluator:
 
     def _note(self, round_number: int, evaluation: Evaluation) -> None:
         self._rewards[round_number] = evaluation.reward
+        self._node.reporter.evaluation(round_number, evaluation)
         shown = self._standing.held_out | {round_number: evaluation}
         rounds = sorted(shown)
         kept = {rounds[0], *rounds[-LATEST_SHOWN:], round_number, self._best, max(rounds, key=self._merit)}

@@ -35,6 +35,8 @@ class Plan:
     rounds: int | None = None
     evaluate: bool = True
     evaluate_every: int | None = None
+    tensorboard: bool = True
+    wandb: bool = False
     reach: Reach = field(default_factory=Reach)
     retention: Retention = field(default_factory=Retention)
 

@@ -94,6 +94,7 @@ class Replica:
         )
         for summary in map(RoundSummary.model_validate_json, ledger.summaries()):
             self._standing.count(summary)
+            self._node.reporter.round(summary)
             if summary.round <= self._saved_round:
                 resuming.recall_evidence(self._trainer, summary)
         await self._reach(self._saved_round)
@@ -283,6 +284,7 @@ class Replica:
                 append_metrics(self._home.metrics_file, summary.metrics())
             ledger.record_summary(round_number, summary.model_dump_json())
             self._standing.count(summary)
+            self._node.reporter.round(summary)
             await self._reach(round_number, bytes.fromhex(summary.weights_digest))
             self._on_round(summary)
             if round_number % self._trainer.manifest.snapshot_every == 0:

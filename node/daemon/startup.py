@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import json
 import logging
-from contextlib import AsyncExitStack
+from contextlib import AbstractContextManager, AsyncExitStack
 from dataclasses import dataclass, replace
 
 from dgrpo.node.config.local import Local
@@ -13,6 +13,8 @@ from dgrpo.node.daemon.plan import DEFAULT_LISTEN, Plan
 from dgrpo.node.daemon.transfer import Transfer
 from dgrpo.node.daemon.worker import Worker, open_worker
 from dgrpo.node.errors import InputError
+from dgrpo.node.metrics.sinks.reporting import Reporter, reporting
+from dgrpo.node.metrics.sinks.wandb_run import Run
 from dgrpo.node.net.libp2p import Unreachable
 from dgrpo.node.net.network import Network, open_network
 from dgrpo.node.net.rpc import Denied, open_client
@@ -55,6 +57,7 @@ class Resources:
     worker: Worker
     ledger: Ledger
     network: Network
+    reporter: Reporter
 
 
 async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Resources:
@@ -138,7 +141,15 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Resources:
     if genesis.origin and starts_from_origin(trainer, genesis):
         is_needed = not any(stored_weights(home, ledger.sync_points()))
         await _ensure_origin(network, genesis.origin, trainer, home, credential, is_needed=is_needed)
-    return Resources(key, credential, genesis, trainer, hooks, worker, ledger, network)
+    reporter = stack.enter_context(_reporting(plan, genesis, key))
+    return Resources(key, credential, genesis, trainer, hooks, worker, ledger, network, reporter)
+
+
+def _reporting(plan: Plan, genesis: Genesis, key: Key) -> AbstractContextManager[Reporter]:
+    """Open the sinks of the node's figures. Its swarm and key name one run, however often it starts."""
+    swarm, name = genesis.swarm.hex()[:8], short(key.peer_id)
+    run = Run(f"{swarm}-{name}", name, swarm, genesis.manifest, plan.home.folder)
+    return reporting(plan.home.tensorboard_folder if plan.tensorboard else None, run if plan.wandb else None)
 
 
 def _show_rules(manifest: Manifest) -> None:

@@ -189,6 +189,7 @@ class RoundSummary(BaseModel):
     skipped_steps: int
     loss: float | None
     gradient_norm: float
+    learning_rate: float | None = None
     # More than one where shares were refilled.
     passes: int = 1
     # The size of the anchor that the update started from, if any.

@@ -29,6 +29,7 @@ def summarise(
         skipped_steps=done.skipped_steps,
         loss=done.loss if math.isfinite(done.loss) else None,
         gradient_norm=done.gradient_norm,
+        learning_rate=trainer.learner.lr,
         passes=sum(any(each.deal.values()) for each in passes),
         anchor_bytes=passes[0].anchor.stat().st_size if passes[0].anchor else 0,
         amended_size=None if size == founding_size else size,

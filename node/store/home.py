@@ -124,6 +124,10 @@ class Home:
         return self.folder / "metrics.jsonl"
 
     @property
+    def tensorboard_folder(self) -> Path:
+        return self.folder / "tensorboard"
+
+    @property
     def dashboard_file(self) -> Path:
         """The file that holds the dashboard's URL while it is served."""
         return self.folder / "dashboard.url"

@@ -1,6 +1,9 @@
 """The `swarm` and `lab` commands, which run a whole swarm on this machine, as processes or in one."""
 
 import logging
+import os
+import secrets
+import shutil
 from collections.abc import Sequence
 from contextlib import nullcontext
 from functools import partial
@@ -15,7 +18,7 @@ from dgrpo.node.cli.heavy_imports import heavy_imports
 from dgrpo.node.cli.local_swarm import LocalSwarm, output_names
 from dgrpo.node.cli.views.progress import showing_progress
 from dgrpo.node.cli.views.run import show_attack_hint, show_result, show_round
-from dgrpo.node.config.local import Local
+from dgrpo.node.config.local import Local, published
 from dgrpo.node.config.manifest_file import (
     parse_names,
     read_settings,
@@ -28,6 +31,8 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.lab.results import Result, mean_result
 from dgrpo.node.lab.scenario import Scenario, make_scenario
 from dgrpo.node.metrics.measures import RoundSummary
+from dgrpo.node.metrics.sinks.reporting import Reporter, reporting
+from dgrpo.node.metrics.sinks.wandb_run import Run, require_wandb
 from dgrpo.node.paths import user_path
 from dgrpo.node.policy.model.settings import Engine
 from dgrpo.node.store.home import Home
@@ -74,6 +79,8 @@ def swarm(
     memory: options.MemoryAssignments = None,
     judge: options.JudgeAssignments = None,
     out: Out = None,
+    tensorboard: options.TensorBoard = True,
+    wandb: options.Wandb = False,
     as_json: options.AsJson = False,
 ) -> None:
     """Train with real node processes on this machine."""
@@ -93,10 +100,16 @@ def swarm(
     flags = [f"--threads={threads}", f"--device={device}", *(f"--judge={each}" for each in judge or [])]
     flags += [f"--engine={engine or Engine.AUTO}", *(f"--memory={each}" for each in memory or [])]
     flags += [f"--reward={each}" for each in scenario.rewards]
+    flags += [] if tensorboard and out else ["--no-tensorboard"]
+    if wandb:
+        require_wandb()
     out = out and user_path(out)
+    if wandb and not out:
+        # An offline run must outlast the homes.
+        os.environ.setdefault("WANDB_DIR", str(Path.cwd()))
     with nullcontext(out) if out else TemporaryDirectory(prefix="dgrpo-swarm-") as folder:
         manifest_file = _prepare_out_folder(Path(folder), output_names(nodes), scenario.manifest, swarm_file)
-        local_swarm = LocalSwarm(scenario, manifest_file, flags)
+        local_swarm = LocalSwarm(scenario, manifest_file, flags, wandb=wandb)
         log.info("starting %d %s in %s", nodes, "node" if nodes == 1 else "nodes", folder)
         with showing_progress(scenario.manifest.rounds) as progress:
             result = local_swarm.run(partial(show_round, progress, attack), progress.show_states)
@@ -123,6 +136,8 @@ def lab(
     memory: options.MemoryAssignments = None,
     judge: options.JudgeAssignments = None,
     out: Out = None,
+    tensorboard: options.TensorBoard = True,
+    wandb: options.Wandb = False,
     as_json: options.AsJson = False,
     seeds: Annotated[int, Option(min=1, metavar="N", help="Run N seeds, from the manifest's on.")] = 1,
 ) -> None:
@@ -151,21 +166,29 @@ def lab(
         judge=options.local_judge(judge),
     )
     manifest = scenario.manifest
+    if wandb:
+        require_wandb()
+    events = None
     if out := out and user_path(out):
-        metrics = Home(out).metrics_file
-        _prepare_out_folder(out, [metrics.name, f"{metrics.name}.1"], manifest, swarm_file)
+        metrics, events = Home(out).metrics_file, Home(out).tensorboard_folder if tensorboard else None
+        names = [metrics.name, f"{metrics.name}.1", *([events.name] if events else [])]
+        _prepare_out_folder(out, names, manifest, swarm_file)
         metrics.unlink(missing_ok=True)
+        if events and events.exists():
+            shutil.rmtree(events)
     with heavy_imports():
         from dgrpo.node.lab.run import run_lab
 
-    runs = []
+    runs, group = [], f"lab-{secrets.token_hex(4)}"
     for seeded in scenario.with_seeds(seeds):
-        with showing_progress(manifest.rounds) as progress:
-            runs.append(
-                run_lab(
-                    seeded, local, partial(show_round, progress, attack), partial(_save_metrics, out, seeded)
-                )
-            )
+        seed = f"seed-{seeded.manifest.seed}"
+        name, folder = f"{group}-{seed}", events / seed if events and seeds > 1 else events
+        run = Run(name, name, group, published(seeded.manifest, local)[0], out) if wandb else None
+        with reporting(folder, run) as reporter, showing_progress(manifest.rounds) as progress:
+            on_summary = partial(_save_metrics, out, seeded, reporter)
+            runs.append(ended := run_lab(seeded, local, partial(show_round, progress, attack), on_summary))
+            reporter.evaluation(0, ended.before)
+            reporter.evaluation(ended.rounds if ended.halted_at is None else ended.halted_at, ended.after)
     result = mean_result(runs)
     _save_result(out, result)
     show_result(result, attack, as_json=as_json)
@@ -177,7 +200,8 @@ def _save_result(out: Path | None, result: Result) -> None:
         (out / RESULT_FILE).write_text(result.model_dump_json(), encoding="utf-8")
 
 
-def _save_metrics(out: Path | None, scenario: Scenario, summary: RoundSummary) -> None:
+def _save_metrics(out: Path | None, scenario: Scenario, reporter: Reporter, summary: RoundSummary) -> None:
+    reporter.round(summary)
     if out:
         append_metrics(Home(out).metrics_file, {"seed": scenario.manifest.seed} | summary.metrics())
 

@@ -102,6 +102,7 @@ FILES = [
     *("ledger.sqlite", "genesis.bin", "identity.key", "local.json", "status.json", "metrics.jsonl"),
     *("checkpoint.safetensors", "best.safetensors", "weights/snapshot-4.safetensors"),
     "weights/snapshot-6.safetensors",
+    *("tensorboard/train/events.out.tfevents.0000000001", "tensorboard/eval/events.out.tfevents.0000000000"),
 ]
 CASES = [f"stopped {name} {how}" for name in FILES for how in DAMAGE]
 CASES += [f"killed {name} {how}" for name in ("ledger.sqlite", "ledger.sqlite-wal") for how in DAMAGE]

@@ -17,6 +17,7 @@ def contents(folder):
     [
         ("lab", "metrics.jsonl"),
         ("lab", "result.json"),
+        ("lab", "tensorboard/mine"),
         ("lab", "ledger.sqlite"),
         ("swarm", "result.json"),
         ("swarm", "node-1/status.json"),

@@ -1,0 +1,1 @@
+"""Sends a run's figures to TensorBoard and to Weights & Biases."""
