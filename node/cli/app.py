@@ -10,6 +10,7 @@ from dgrpo.node.cli.commands import (
     calibrate,
     dashboard,
     doctor,
+    evaluate,
     experiment,
     export,
     fork,
@@ -60,7 +61,7 @@ for command in (
 ):
     app.command()(command)
 app.command("set")(amend.set_settings)
-app.command("eval")(export.evaluate)
+app.command("eval")(evaluate.evaluate)
 
 
 def main() -> None:

@@ -7,7 +7,8 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from dgrpo.node.config.local import FILE_LABEL, FOLDER_LABEL, Local
+from dgrpo.node.cli import options
+from dgrpo.node.config.local import FILE_LABEL, FOLDER_LABEL, Local, existing_file
 from dgrpo.node.config.manifest_file import resolve_manifest
 from dgrpo.node.data.hub import hub_name
 from dgrpo.node.errors import InputError
@@ -30,9 +31,13 @@ LostPreset = Annotated[str | None, Option("--preset", metavar="NAME", help="The 
 def used_home(folder: Path) -> Home:
     """Return the home in a folder, or raise InputError if nothing there is of a swarm."""
     home = Home(user_path(folder).absolute())
-    if not (home.ledger_file.is_file() or signs_of_swarm(home)):
+    if not is_used(home):
         raise InputError(f"no node has run in {home.folder}; name a node's folder with --home")
     return home
+
+
+def is_used(home: Home) -> bool:
+    return home.ledger_file.is_file() or bool(signs_of_swarm(home))
 
 
 def remembered_if_readable(home: Home) -> Remembered:
@@ -42,6 +47,13 @@ def remembered_if_readable(home: Home) -> Remembered:
     except InputError:
         log.warning("cannot read %s; going on without the settings that it held", home.local_file)
         return Remembered()
+
+
+def local_from_flags(
+    device: str, threads: int | None, data: str | Path | None, judge: list[str] | None
+) -> Local:
+    copy = existing_file(data, "--data") if data else None
+    return Local(device=device, threads=threads, data=copy, judge=options.local_judge(judge))
 
 
 def local_from_home(remembered: Remembered, given: Local, model: str | None = None) -> Local:

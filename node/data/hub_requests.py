@@ -29,10 +29,10 @@ def from_hub(what: str, download: Callable[[], Result], advice: str = "") -> Res
 
     def announce(state: tenacity.RetryCallState) -> None:
         error = state.outcome.exception() if state.outcome else None
-        log.warning("cannot get %s from the hub (%s); trying again", what, _outage(error))
+        log.warning("cannot get %s from the hub (%s); trying again", what, outage_of(error))
 
     retrying = tenacity.Retrying(
-        retry=tenacity.retry_if_exception(lambda error: bool(_outage(error))),
+        retry=tenacity.retry_if_exception(lambda error: bool(outage_of(error))),
         stop=tenacity.stop_after_attempt(TRIES),
         wait=tenacity.wait_exponential(FIRST_PAUSE),
         before_sleep=announce,
@@ -43,9 +43,9 @@ def from_hub(what: str, download: Callable[[], Result], advice: str = "") -> Res
     # The hub's client lets the errors of the libraries under it through.
     except Exception as error:
         failed, advice = f"cannot get {what} from the hub", f"; {advice}" if advice else ""
-        if outage := _outage(error):
+        if outage := outage_of(error):
             raise Halt(f"{failed} in {TRIES} tries ({outage}); try again later{advice}") from error
-        if _status(error) in _NO_ACCESS:
+        if http_status(error) in _NO_ACCESS:
             raise InputError(
                 f"{failed}: it is gated or private, or does not exist; check its name, ask for access on "
                 f"its page there, and set HF_TOKEN to a token of that account{advice}"
@@ -53,11 +53,11 @@ def from_hub(what: str, download: Callable[[], Result], advice: str = "") -> Res
         raise InputError(f"{failed} ({first_line(error).partition('. ')[0]}){advice}") from error
 
 
-def _outage(error: BaseException | None) -> str | None:
+def outage_of(error: BaseException | None) -> str | None:
     """Return how the hub failed, if that may pass by itself."""
     from huggingface_hub.errors import OfflineModeIsEnabled
 
-    if status := _status(error):
+    if status := http_status(error):
         return f"HTTP {status}" if status >= HTTPStatus.INTERNAL_SERVER_ERROR or status in _BUSY else None
     for cause in _causes(error):
         if isinstance(cause, OfflineModeIsEnabled):
@@ -69,7 +69,7 @@ def _outage(error: BaseException | None) -> str | None:
     return None
 
 
-def _status(error: BaseException | None) -> int | None:
+def http_status(error: BaseException | None) -> int | None:
     """Return the HTTP status that caused the error, if one did."""
     responses = (getattr(cause, "response", None) for cause in _causes(error))
     return next((response.status_code for response in responses if response is not None), None)

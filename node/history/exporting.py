@@ -5,6 +5,7 @@ import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,8 +15,10 @@ from transformers import GenerationConfig
 from dgrpo.node import entry_points
 from dgrpo.node.config.local import FOLDER_LABEL, Local
 from dgrpo.node.errors import Halt, InputError, first_line
-from dgrpo.node.history.model_card import RECORD_FILE, Record, model_card, shows_rows
+from dgrpo.node.history.model_card import RECORD_FILE, Amended, Record, model_card, shows_rows
 from dgrpo.node.history.rounds import History, Weights
+from dgrpo.node.history.scoring import Scorer
+from dgrpo.node.metrics.measures import Evaluation
 from dgrpo.node.policy.model.fitting import with_examples
 from dgrpo.node.policy.model.lora import merge_adapters, save_adapters
 from dgrpo.node.policy.model.model import Model
@@ -35,29 +38,34 @@ log = logging.getLogger(__name__)
 PLACEHOLDER = "YOUR QUESTION"
 
 
-def write_export(
-    folder: Path,
-    history: History,
-    round_number: int,
-    local: Local,
-    *,
-    adapter: bool,
-    or_stored: bool,
-    private: bool,
-) -> Record:
-    """Writes the round's model, or only its adapter, with a model card. Returns the export's record.
+@dataclass(frozen=True)
+class Wanted:
+    round: int
+    # Whether its held-out reward chose it.
+    is_best: bool
+    # Whether the latest stored round will do, if this one cannot be trained again.
+    or_stored: bool
+    adapter: bool
+    # Only then does the export hold rows of the data or this machine's paths.
+    private: bool
+    # Whether to measure a round that the node has not.
+    evaluate: bool
 
-    Only with `private` does it hold rows of the data or this machine's paths.
-    """
+
+def write_export(folder: Path, history: History, wanted: Wanted, local: Local) -> Record:
+    """Writes the round's model, or only its adapter, with a model card. Returns the export's record."""
+    adapter, private = wanted.adapter, wanted.private
     manifest, local = history.genesis.manifest, local.with_revisions_of(history.genesis)
     if adapter and not manifest.lora.rank:
         raise InputError("--adapter: this swarm trains every weight (lora.rank = 0), so there is no adapter")
     with _filling(folder) as draft:
-        weights = history.weights_at(round_number, local, or_stored=or_stored)
+        weights = history.weights_at(wanted.round, local, or_stored=wanted.or_stored)
         model, base = weights.learner.model, local.model or manifest.model.name
         own_folder = local_folder(local.model) if local.model else None
         label = FOLDER_LABEL + own_folder.name if own_folder else base
-        record = _record(history, weights, local, label, adapter)
+        record = _record(history, weights, local, label, wanted)
+        if wanted.evaluate and not record.held_out:
+            record.held_out = _measured(history, weights, local)
         network, tokenizer = model.network, model.tokenizer
         generation = _generation_config(history.manifest_of(weights.round), model)
         if adapter:
@@ -78,6 +86,8 @@ def write_export(
             record, chat, on_hub=on_hub, templated=bool(tokenizer.chat_template), private=private
         )
         (draft / "README.md").write_text(card, encoding="utf-8")
+        written = [path.relative_to(draft).as_posix() for path in draft.rglob("*") if path.is_file()]
+        record.files = sorted([*written, RECORD_FILE])
         (draft / RECORD_FILE).write_text(record.model_dump_json(indent=1), encoding="utf-8")
         for path in draft.glob("*.safetensors"):
             # The library makes them private, whatever the umask.
@@ -85,7 +95,7 @@ def write_export(
     return record
 
 
-def _record(history: History, weights: Weights, local: Local, base: str, adapter: bool) -> Record:
+def _record(history: History, weights: Weights, local: Local, base: str, wanted: Wanted) -> Record:
     origin, manifest, chosen = (
         history.genesis.origin,
         history.manifest_of(weights.round),
@@ -94,21 +104,49 @@ def _record(history: History, weights: Weights, local: Local, base: str, adapter
     defenses = chosen if manifest.heterogeneous and chosen is not None else manifest.defenses
     # The allowlist names people's keys, and an export is made to be passed on.
     own = {"model.name": base, "defenses": list(defenses), "allowlist": []}
-    task = local.pinned(manifest.task)
+    task, amendments = local.pinned(manifest.task), history.amendments.in_round(weights.round)
     own |= {"task.data": task.data, "task.eval_data": task.eval_data}
     return Record(
         swarm_id=history.swarm.hex(),
         round=weights.round,
         weights_digest=weights.learner.weights_digest().hex(),
         exact=history.recorded(weights),
-        adapter=adapter,
+        adapter=wanted.adapter,
         forked_from=(origin.swarm.hex(), origin.round) if origin else None,
         halted_at=history.halted_at,
         data_digest=history.genesis.digests.get(DATA_DIGEST, ""),
         before=history.held_out.get(0),
         held_out=history.held_out.get(weights.round),
         settings=manifest.flat() | own,
+        chosen_by_held_out=wanted.is_best and weights.round == wanted.round,
+        amendments=[
+            # A peer's name comes from its key.
+            Amended(
+                round=each.round + 1, text="remove a member" if each.amendment.remove else each.amendment.text
+            )
+            for each in amendments.agreed
+        ],
+        founding_settings={key: history.genesis.manifest.flat()[key] for key in amendments.settings},
+        private=wanted.private,
     )
+
+
+def _measured(history: History, weights: Weights, local: Local) -> Evaluation | None:
+    """Measures the weights as the node would have. If that fails, it warns, since an export needs no data."""
+    log.info("the node has not measured round %d, so that is done now; --no-evaluate skips it", weights.round)
+    digests = history.genesis.digests
+    scorer = Scorer(history.manifest_of(weights.round), local, {}, founding_digests=digests)
+    try:
+        trainer = scorer.trainer({})
+        with trainer.learner.borrowing(weights.learner.weights()):
+            score = scorer.score(trainer, digests.get(DATA_DIGEST))
+    # A plug-in or a full device may raise anything.
+    except Exception as error:
+        log.warning(
+            "the card has no held-out reward, which `eval --model FOLDER` can measure: %s", first_line(error)
+        )
+        return None
+    return Evaluation(**score.model_dump(include=set(Evaluation.model_fields)))
 
 
 def _sample_chat(manifest: Manifest, local: Local, *, private: bool) -> Chat:

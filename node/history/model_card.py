@@ -1,7 +1,7 @@
 """Describes an export, in a record for `eval` and a model card for people.
 
-A manifest is a peer's text. In the card it appears only inside code blocks, as Python literals, which hold no
-line break and so cannot end their block.
+A manifest is a peer's text. In the card it appears only inside code blocks, as Python literals or escaped,
+so it holds no line break and cannot end its block.
 """
 
 from collections.abc import Mapping
@@ -10,6 +10,7 @@ from typing import Any, Literal
 from huggingface_hub import ModelCardData
 from pydantic import BaseModel
 
+from dgrpo.node.escaping import escaped
 from dgrpo.node.metrics.measures import Evaluation
 from dgrpo.node.policy.model.source import EMBEDDED
 from dgrpo.node.swarm.task_settings import CUSTOM
@@ -31,6 +32,12 @@ _RULES = (
 _CUSTOM_RULES = ("task.prompt", "task.answer_in", "task.reward")
 
 
+class Amended(BaseModel):
+    # The first round that went by it.
+    round: int
+    text: str
+
+
 class Record(BaseModel):
     """The contents of an export's `dgrpo.json`. The field names are those of the JSON."""
 
@@ -46,11 +53,20 @@ class Record(BaseModel):
     forked_from: tuple[str, int] | None
     halted_at: int | None
     data_digest: str
-    # The node's own measurements of round 0 and of this round.
+    # The measurements of round 0 and of this round.
     before: Evaluation | None
     held_out: Evaluation | None
-    # The manifest's dotted keys, with this member's own model and defenses.
+    # The manifest's dotted keys in this round, with this member's own model and defenses.
     settings: dict[str, Any]
+    # Whether this round was taken because `held_out` was the highest.
+    chosen_by_held_out: bool = False
+    # The founder's amendments up to this round, and the first values of the settings that they changed.
+    amendments: list[Amended] = []
+    founding_settings: dict[str, Any] = {}
+    # Whether it may hold rows of the data and local paths.
+    private: bool = False
+    # The files that `export` wrote, which are the only ones to push.
+    files: list[str] = []
 
 
 def shows_rows(settings: Mapping[str, Any]) -> bool:
@@ -83,6 +99,7 @@ def model_card(record: Record, chat: Chat, *, on_hub: bool, templated: bool, pri
         f"# Round {record.round} of dgrpo swarm {record.swarm_id:.8}",
         f"This {form} was post-trained with GRPO by a dgrpo swarm. Its base model's licence applies.",
         "\n".join(f"- {fact}" for fact in _facts(record)),
+        *_choice_note(record),
         *_cautions(record),
         "## Use",
         "The generation config has the swarm's sampling settings, and the prompt below is the task's.",
@@ -92,6 +109,7 @@ def model_card(record: Record, chat: Chat, *, on_hub: bool, templated: bool, pri
         "## Training",
         f"`{RECORD_FILE}` has every setting, and `dgrpo-node eval --model FOLDER` measures with them.",
         _code([f"{key} = {record.settings[key]!r}" for key in (*_RULES, *scoring, *training)]),
+        *_amendments(record),
     ]
     return "\n\n".join(paragraphs) + "\n"
 
@@ -114,6 +132,28 @@ def _reward(measured: Evaluation | None) -> str:
     if measured is None or measured.reward is None:
         return "not measured"
     return f"{measured.reward:.3f}, over {measured.completions:,} completions"
+
+
+def _choice_note(record: Record) -> list[str]:
+    if not record.chosen_by_held_out:
+        return []
+    return [
+        "The held-out reward also chose this checkpoint, as the best of those that were measured, so it is "
+        "likely to be a little too high. For an unbiased figure, score other rows with "
+        "`dgrpo-node eval --model FOLDER --eval-data FILE`."
+    ]
+
+
+def _amendments(record: Record) -> list[str]:
+    if not record.amendments:
+        return []
+    began = ", ".join(f"{key} = {value!r}" for key, value in record.founding_settings.items())
+    changes = [f"from round {each.round}: {each.text}" for each in record.amendments]
+    return [
+        "## Amendments",
+        "The settings above are those of this round. The founder changed the swarm as it ran:",
+        _code([*([f"at the start: {began}"] if began else []), *map(escaped, changes)], "text"),
+    ]
 
 
 def _cautions(record: Record) -> list[str]:
@@ -178,7 +218,7 @@ def _usage(record: Record, chat: Chat, templated: bool, needs_base: bool) -> lis
         else r"""tokenizer("".join(turn["content"] + "\n" for turn in chat), return_tensors="pt")"""
     )
     return [
-        "# Run in this folder, or put its path in place of the dot.",
+        "# Run in this folder, or put its path or its name on the hub in place of the dot.",
         *loading,
         'tokenizer = AutoTokenizer.from_pretrained(".")',
         "chat = [",
@@ -190,5 +230,5 @@ def _usage(record: Record, chat: Chat, templated: bool, needs_base: bool) -> lis
     ]
 
 
-def _code(lines: list[str]) -> str:
-    return "\n".join(["```python", *lines, "```"])
+def _code(lines: list[str], language: str = "python") -> str:
+    return "\n".join([f"```{language}", *lines, "```"])

@@ -60,7 +60,8 @@ class Scorer:
         if manifest.task.eval_data.startswith(FILE_LABEL) and local.eval_data is None:
             name = manifest.task.eval_data.removeprefix(FILE_LABEL)
             raise InputError(
-                f"the held-out rows are in {name!r:.100}; get a copy and name it with --eval-data"
+                f"the held-out rows are in {name!r:.100}; name a copy with --set task.eval_data=FILE, "
+                "or other rows with --eval-data"
             )
         if manifest.task.data.startswith(FILE_LABEL) and local.data is None and not manifest.task.examples:
             # Held-out rows of their own need no training rows, unless those supply the worked examples.
@@ -120,7 +121,7 @@ def score_round(history: History, round_number: int, scorer: Scorer) -> HeldOutS
     local = with_reward_copies(scorer.manifest, scorer.local, scorer.rewards)
     trained = history.weights_at(round_number, local).learner
     with trainer.learner.borrowing(trained.weights()):
-        score = scorer.score(trainer, history.genesis.digests[DATA_DIGEST])
+        score = scorer.score(trainer, history.genesis.digests.get(DATA_DIGEST))
     score.swarm_id, score.round = history.swarm.hex(), round_number
     score.weights_digest = trained.weights_digest().hex()
     return score

@@ -46,7 +46,7 @@ def test_pause_waits_for_the_figure_and_the_swarm_does_not_and_a_second_signal_s
     stayer.press_ctrl_c()
     assert stayer.wait() == -signal.SIGINT
     assert stayer.status().state == f"stopped before it had measured round {last}"
-    assert answer(cli, "export", "model", "--home", stayer.home, "--round", "last")["round"] == last
+    assert answer(cli, "export", "model", "--home", stayer.home, "--round", last)["held_out"]
 
 
 def test_an_evicted_node_measures_the_round_that_it_ended_on(nodes):

@@ -4,6 +4,8 @@ import errno
 import json
 import math
 import shutil
+import sqlite3
+from contextlib import closing
 from pathlib import Path
 
 import pytest
@@ -17,10 +19,13 @@ from support.paths import STORED_HOME
 from support.trainers import random_model, small_trainer, tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
+from dgrpo.node.cli import options
+from dgrpo.node.daemon import amending
 from dgrpo.node.history.model_card import BASE_PLACEHOLDER, Record, model_card
 from dgrpo.node.metrics.incremental_evaluation import IncrementalEvaluation
 from dgrpo.node.policy.model import attention, capabilities
 from dgrpo.node.policy.model.source import EMBEDDED
+from dgrpo.node.protocol.messages.amendment import Amendment
 from dgrpo.node.round import resuming
 from dgrpo.node.store.checkpoint import load_checkpoint
 from dgrpo.node.store.home import Home
@@ -107,6 +112,42 @@ def test_export_takes_the_best_round_and_says_what_that_leaves_out(cli, home):
     code, out, errors = cli("export", "best")
     assert (code, f"Exported round {best} " in out) == (0, True)
     assert "round 4 is the last" in errors and "--round last" in errors
+    assert "which also chose this round" in out
+    assert "also chose this checkpoint" in Path("best/README.md").read_text()
+    assert not answer(cli, "export", "named", "--round", best)["chosen_by_held_out"]
+    assert "also chose" not in Path("named/README.md").read_text()
+
+
+def test_export_measures_a_round_that_the_node_has_not(cli, home, monkeypatch):
+    figure = measured(home)[4]
+    with closing(sqlite3.connect(home.ledger_file)) as database, database:
+        database.execute("DELETE FROM evaluations WHERE round = 4")
+    assert answer(cli, "export", "model", "--round", "last")["held_out"] == figure.model_dump()
+    assert f"Held-out reward: {figure.reward:.3f}" in Path("model/README.md").read_text()
+    assert answer(cli, "export", "quick", "--round", "last", "--no-evaluate")["held_out"] is None
+
+    # Where DGRPO_HOME is set but no node has run, as in a container.
+    monkeypatch.setenv("DGRPO_HOME", "absent")
+    code, out, errors = cli("eval", "--model", "model", "--json")
+    assert (code, json.loads(out)["reward"], "warning" in errors) == (0, figure.reward, False)
+    assert "no node has run" in cli("eval", "--model", "model", "--home", "absent")[2]
+    assert answer(cli, "eval", "--model", "tiny", *set_flags(EXAM))["reward"] == measured(home)[0].reward
+
+
+def test_the_card_lists_amendments_and_a_round_is_scored_at_its_own_length(cli, tmp_path, monkeypatch):
+    shorter = Amendment(number=1, settings={"sampling.max_tokens": 5, "grpo.lr": 5e-5})
+    monkeypatch.setattr(amending, "WRITE_EVERY", 0.005)
+    home = train(tmp_path / "home", 0, {"grpo.lr": 1e-4})
+    home.amendment_file.write_bytes(shorter.encoded)
+    train(home.folder, 3)
+    record = answer(cli, "export", "model", "--round", "last")
+    (amended,) = record["amendments"]
+    assert (amended["text"], record["held_out"]["length"]) == (shorter.text, 5)
+    listed = code_blocks(Path("model/README.md").read_text())[-1]
+    assert "grpo.lr = 0.0001" in listed and f"from round {amended['round']}: {shorter.text}" in listed
+    for flags in (["--round", 3], ["--model", "model"]):
+        assert record["held_out"].items() <= answer(cli, "eval", *flags).items()
+    assert answer(cli, "eval", "--round", 0)["length"] == measured(home)[0].length > 5
 
 
 def test_any_round_has_its_digest_and_scores_as_the_node_recorded(cli, home):
@@ -292,10 +333,22 @@ def test_your_own_rows_are_scored_and_those_trained_on_are_counted(cli, tmp_path
     assert (other["prompts"], other["seen_in_training"]) == (10, 0)
     assert "2 of the 10 prompts are also training rows" in cli("eval", "--set", "task.eval_size=10")[2]
 
+    # The default home knows where the data of its own exports is.
+    answer(cli, "export", "own", "--round", 1)
+    with monkeypatch.context() as patch:
+        patch.delenv("DGRPO_HOME")
+        patch.setattr(options, "DEFAULT_HOME", home.folder)
+        assert measured(home)[1].model_dump().items() <= answer(cli, "eval", "--model", "own").items()
+
     # As on another machine.
     (tmp_path / "rows.jsonl").rename(tmp_path / "copy.jsonl")
     assert "name it with --data" in cli("eval")[2]
     answer(cli, "export", "model", "--round", 1)
+    train(tmp_path / "unmeasured", 1, {"task.data": str(tmp_path / "copy.jsonl")}, evaluate=False).remember(
+        data=None
+    )
+    code, _, errors = cli("export", "bare", "--home", "unmeasured")
+    assert (code, "the card has no held-out reward" in errors, "with --data" in errors) == (0, True, True)
     monkeypatch.delenv("DGRPO_HOME")
     assert (
         answer(cli, "eval", "--model", "model", "--data", "copy.jsonl")["length"] == measured(home)[1].length
