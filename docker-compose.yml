@@ -32,8 +32,8 @@ x-node: &node
     timeout: 10s
     start_period: 3m
   restart: on-failure:5
-  # A node leaves at the end of the round.
-  stop_grace_period: 2m
+  # A node leaves at the end of the round, and node-0 then measures that round.
+  stop_grace_period: 5m
 
 # Nodes announce their names, since a container's address changes. All hold the same weights, so one evaluates.
 services:

@@ -4,10 +4,13 @@ import json
 import re
 import runpy
 import sys
+import tomllib
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from support.compose_project import NODES, Project
 from support.containers import CODE_FOLDERS, compose_services, read_image, volumes_of
 from support.nodes import PATIENCE
@@ -21,6 +24,8 @@ from dgrpo.node.metrics.measures import RoundSummary
 from dgrpo.node.store.ledger import open_ledger
 
 HONEST, ATTACKER = NODES[:3], NODES[3]
+# The files of pins, with the extras that each covers.
+PINS = {"constraints.txt": ["wandb"], "constraints-vllm.txt": ["wandb", "vllm"]}
 
 
 def test_the_two_images_run_alike_and_not_as_root():
@@ -35,8 +40,34 @@ def test_the_build_context_holds_what_is_installed_and_no_more():
     rules = [line for line in (ROOT / ".dockerignore").read_text().splitlines() if line[0] != "#"]
     admitted = {path for rule in rules if rule[0] == "!" for path in ROOT.glob(rule[1:])}
     needed = {ROOT / name for name in ("pyproject.toml", "README.md", "LICENSE", *CODE_FOLDERS)}
+    needed |= {ROOT / "deploy" / name for name in PINS}
     assert rules[0] == "*"
     assert admitted == needed | set(read_image("deploy/Dockerfile.cpu").files.values())
+
+
+@pytest.mark.parametrize("kind", ["cpu", "cuda"])
+def test_an_image_takes_its_base_as_an_argument_and_installs_under_the_pins(kind):
+    text = (ROOT / f"deploy/Dockerfile.{kind}").read_text()
+    assert set(re.findall(r"^FROM (\S+)", text, re.M)) == {"$BASE"}
+    assert text.index("ARG BASE=") < text.index("FROM ")
+    assert text.index("ENV PIP_CONSTRAINT=/constraints.txt") < text.index("pip install")
+
+
+@pytest.mark.parametrize("name", PINS)
+def test_the_pins_cover_the_dependencies_and_agree_with_them(name):
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())
+    wanted = [*project["build-system"]["requires"], *project["project"]["dependencies"]]
+    wanted += [each for extra in PINS[name] for each in project["project"]["optional-dependencies"][extra]]
+    pinned = {}
+    for line in (ROOT / "deploy" / name).read_text().splitlines():
+        if not line.startswith("#"):
+            pin = Requirement(line)
+            (exact,) = pin.specifier
+            assert (exact.operator, pin.url) == ("==", None)
+            pinned.setdefault(pin.name, []).append(exact.version)
+    for each in map(Requirement, wanted):
+        versions = pinned.get(canonicalize_name(each.name))
+        assert versions and all(map(each.specifier.contains, versions)), f"{each}: run deploy/pin"
 
 
 def test_only_the_dashboard_is_published_and_each_key_stays_in_its_own_container():
