@@ -38,9 +38,13 @@ def require_for_swarm(kind: PluginKind, name: str) -> None:
     """Raise InputError, with advice for a joiner, if a plug-in that the swarm uses is not installed."""
     if name not in installed(kind):
         raise InputError(
-            f"this swarm uses the {kind} {name!r:.80}, which is not installed here; "
+            f"{not_installed(kind, name)}; "
             "ask the founder which package has that plug-in, and install it if you trust it"
         )
+
+
+def not_installed(kind: PluginKind, name: str) -> str:
+    return f"this swarm uses the {kind} {name!r:.80}, which is not installed here"
 
 
 def load(kind: PluginKind, name: str) -> Any:

@@ -4,12 +4,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from dgrpo.node.config.local import data_source, with_data_file
+from dgrpo.node.config.local import as_hub_name
 from dgrpo.node.config.manifest_file import resolve_manifest, unstated_changed_defaults
 from dgrpo.node.config.presets import kept_from_earlier_preset
 from dgrpo.node.daemon.plan import Plan
-from dgrpo.node.data.hub import hub_name
 from dgrpo.node.errors import InputError
+from dgrpo.node.paths import user_path
 from dgrpo.node.policy.model.source import local_folder
 from dgrpo.node.protocol.membership.genesis import Genesis
 from dgrpo.node.protocol.membership.invites import Invite, decode_invite
@@ -40,7 +40,8 @@ def plan_for_existing_swarm(
     """Return the plan with this machine's files and the manifest values that the flags expect.
 
     Flags may only repeat the swarm's settings, or name local copies of its data and model. `genesis` is None
-    for a joiner, whose flags are checked once a peer has sent it the manifest.
+    for a joiner, whose flags are checked once a peer has sent it the manifest. The copies are not looked
+    for yet, so that all that are missing can be named together.
     """
     if genesis and plan.invite and plan.invite.swarm != genesis.swarm:
         raise InputError(f"{plan.home.folder} belongs to another swarm; give this node its own --home")
@@ -60,20 +61,28 @@ def plan_for_existing_swarm(
             del expected[key]
 
     for key in filter(stated.get, ("task.data", "task.eval_data")):
-        source = data_source(stated[key], key)
-        if hub_name(source):
-            expected[key] = source
+        if on_hub := as_hub_name(stated[key], Path()):
+            expected[key] = on_hub
         else:
-            local = with_data_file(local, key, source)
+            path = user_path(stated[key]).absolute()
+            local = replace(local, data=path) if key == "task.data" else replace(local, eval_data=path)
     # Only a flag changes these, since in a heterogeneous swarm they are this member's own.
     if "defenses" in settings:
         local = replace(local, defenses=tuple(settings["defenses"]))
     if name := model or settings.get("model.name"):
-        local = replace(local, model=str(local_folder(name) or name))
+        local = replace(local, model=_model_copy(name))
     plan = replace(plan, local=local, expected=expected)
     if genesis:
         plan.require_fit(genesis.manifest)
     return plan
+
+
+def _model_copy(name: str) -> str:
+    """Return a model's name, or else the full path of its folder, which may be missing."""
+    try:
+        return str(local_folder(name) or name)
+    except InputError:
+        return str(user_path(name).absolute())
 
 
 def _settled_at_founding(stated: dict[str, Any], task: TaskSettings) -> set[str]:

@@ -69,6 +69,9 @@ class NodeFlags:
             metavar="PATH", help="The rows to train on, as a file or hub name; or a joiner's copy of them."
         ),
     ] = None
+    eval_data: Annotated[
+        str | None, Option(metavar="PATH", help="The held-out rows, named like --data; or a joiner's copy.")
+    ] = None
     rewards: options.Rewards = None
     model: Annotated[
         str | None,
@@ -107,6 +110,13 @@ class NodeFlags:
 
     def invite(self) -> Invite | None:
         return invite_of(self.join, self.swarm_file, self.preset)
+
+    def settings(self) -> dict[str, Any]:
+        """Return the manifest keys that the flags give. The files that they name need not exist."""
+        files = {"task.data": self.data, "task.eval_data": self.eval_data}
+        return options.flag_settings(self.assignments, self.defenses) | {
+            key: name for key, name in files.items() if name
+        }
 
     def plan(self, invite: Invite | None, genesis: Genesis | None, settings: dict[str, Any]) -> Plan:
         """Return the plan for founding, joining or resuming. `genesis` is the home's, if it has one.

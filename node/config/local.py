@@ -19,6 +19,7 @@ from dgrpo.node.swarm.manifest import Manifest
 from dgrpo.node.swarm.task_settings import AUTO, CUSTOM, DEFAULT_TASK, TaskSettings
 from dgrpo.node.tasks.reward_files import RewardFile
 
+ABSENT_FILES_REMEDY = "copy each there, or run this in the folder that has them"
 # In a published manifest these stand where the founder had paths. What follows them is only a hint.
 FILE_LABEL = "file:"
 FOLDER_LABEL = "folder:"
@@ -136,13 +137,27 @@ def existing_file(name: str | Path, setting: str) -> Path:
     return path.absolute()
 
 
+def absent_files(local: Local) -> list[str]:
+    """Return each flag whose file or folder is not there, with its path."""
+    files = [("--data", local.data), ("--eval-data", local.eval_data)]
+    files += [("--reward", each.path) for each in local.rewards]
+    # A name that is no full path may be on the hub.
+    files += [("--model", Path(local.model))] if local.model and Path(local.model).is_absolute() else []
+    return [f"{flag} {path}" for flag, path in files if path and not path.exists()]
+
+
+def plugins_of(manifest: Manifest, local: Local) -> list[tuple[entry_points.PluginKind, str]]:
+    """Return the kind and name of each plug-in that this node needs for the swarm."""
+    own = local.defenses if manifest.heterogeneous else None
+    plugins: list[tuple[entry_points.PluginKind, str]] = [("task", manifest.task.name)]
+    plugins += [("reward", manifest.task.reward)]
+    return plugins + [("defense", name) for name in (manifest.defenses if own is None else own)]
+
+
 def require_local_copies(manifest: Manifest, local: Local) -> None:
     """Raise InputError if the swarm needs a plug-in, data file or model folder that this machine lacks."""
-    own_defenses = manifest.heterogeneous and local.defenses is not None
-    entry_points.require_for_swarm("task", manifest.task.name)
-    entry_points.require_for_swarm("reward", manifest.task.reward)
-    for defense in () if own_defenses else manifest.defenses:
-        entry_points.require_for_swarm("defense", defense)
+    for kind, plugin in plugins_of(manifest, local):
+        entry_points.require_for_swarm(kind, plugin)
     if manifest.task.data and local.data is None and not hub_name(manifest.task.data):
         name = manifest.task.data.removeprefix(FILE_LABEL)
         raise InputError(f"this swarm trains on the file {name!r:.100}; get a copy and name it with --data")

@@ -42,20 +42,18 @@ class Plan:
 
     def require_fit(self, manifest: Manifest) -> None:
         """Raise unless the swarm has every setting that the user gave."""
-        actual = manifest.flat()
-        for key, value in self.expected.items():
-            settled = (key, value) == ("arithmetic", "auto")
-            if (
-                actual[key] != value
-                and not settled
-                and not (manifest.heterogeneous and key in OWN_WHEN_HETEROGENEOUS)
-            ):
-                why = "a swarm's rules are fixed when it is founded"
-                if key in AMENDABLE:
-                    why = "that is its founding value, and only its founder's `dgrpo-node set` changes it"
-                raise InputError(
-                    f"this swarm has {key} = {json.dumps(actual[key]):.200}, not {json.dumps(value)}; "
-                    f"{why}, so leave out that flag or preset"
-                )
+        actual, own = manifest.flat(), OWN_WHEN_HETEROGENEOUS if manifest.heterogeneous else ()
+        if contradicted := {
+            key: f"{key} = {json.dumps(actual[key]):.200}, not {json.dumps(value)}"
+            for key, value in self.expected.items()
+            if actual[key] != value and key not in own and (key, value) != ("arithmetic", "auto")
+        }:
+            why = "a swarm's rules are fixed when it is founded"
+            if all(key in AMENDABLE for key in contradicted):
+                why = "that is its founding value, and only its founder's `dgrpo-node set` changes it"
+            raise InputError(
+                f"this swarm has {', and '.join(contradicted.values())}; "
+                f"{why}, so leave out that flag or preset"
+            )
         if self.attack and not manifest.drills:
             raise InputError(NO_DRILLS)

@@ -24,9 +24,10 @@ from dgrpo.node.protocol.membership.genesis import Genesis, Origin, decode_genes
 from dgrpo.node.protocol.membership.invites import Invite
 from dgrpo.node.protocol.messages.blobs import ORIGIN, PIECE_BYTES
 from dgrpo.node.protocol.messages.wire import Refused, digest_of
-from dgrpo.node.round.assembly import attack_to_run, build_trainer, require_same_files
+from dgrpo.node.round.assembly import attack_to_run, build_trainer, founding_digests_of, require_same_files
 from dgrpo.node.round.hooks import Hooks, hooks_for
 from dgrpo.node.round.likeness import arithmetic_of, founding_trial, require_likeness, with_founders_threads
+from dgrpo.node.round.prerequisites import held_out_faults, require_prerequisites, thread_faults
 from dgrpo.node.round.resuming import starts_from_origin, stored_weights
 from dgrpo.node.round.revisions import pin_revisions
 from dgrpo.node.round.trainer import Trainer
@@ -82,11 +83,23 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Resources:
         local = (
             with_founders_threads(plan.local.with_revisions_of(genesis), genesis) if genesis else plan.local
         )
-        local = await worker.run(pin_revisions, manifest, local)
         amended_tokens = ledger.chain(stored).manifest.sampling.max_tokens if stored else 0
-        return await worker.run(
-            build_trainer, manifest, replace(local, engine=local.engine or Engine.AUTO), amended_tokens
-        ), local
+        try:
+            local = await worker.run(pin_revisions, manifest, local)
+            trainer = await worker.run(
+                build_trainer, manifest, replace(local, engine=local.engine or Engine.AUTO), amended_tokens
+            )
+            if genesis:
+                require_same_files(trainer, genesis.digests)
+        except InputError:
+            if genesis:
+                await worker.run(require_prerequisites, genesis, local)
+            raise
+        if genesis:
+            held_out = held_out_faults(genesis, local, trainer.dataset.eval_digest) if plan.evaluate else ()
+            for fault in (*held_out, *thread_faults(genesis, local)):
+                log.warning("%s", fault)
+        return trainer, local
 
     if stored:
         genesis = stored
@@ -101,11 +114,10 @@ async def enter_swarm(plan: Plan, stack: AsyncExitStack) -> Resources:
         assert plan.founding, "a fresh home either joins or founds"
         trainer, local = await load(plan.founding)
         trial = await worker.run(founding_trial, trainer)
-        digests = {**trainer.digests, **trainer.code}
+        digests = founding_digests_of(trainer)
         genesis = make_genesis(trainer.manifest, key.peer_id, digests, None, trial, local.revisions)
         local = with_founders_threads(local, genesis)
         network = await connect(genesis.swarm)
-    require_same_files(trainer, genesis.digests)
     if remembered.digests and remembered.digests != trainer.digests:
         raise InputError(f"{home.folder} trains another model than this one; give this one its own --home")
     log.info("the arithmetic is %s", arithmetic_of(trainer))

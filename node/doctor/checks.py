@@ -1,22 +1,24 @@
 """Runs every check in order. A check that fails skips only those that need its result."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import torch
 
+from dgrpo.node.config.local import ABSENT_FILES_REMEDY, absent_files
 from dgrpo.node.doctor import loading, machine, network, swarm_inputs
 from dgrpo.node.doctor.disk import check_disk
 from dgrpo.node.doctor.examined_node import ExaminedNode
 from dgrpo.node.doctor.memory import check_memory
 from dgrpo.node.doctor.memory_estimate import Workload
 from dgrpo.node.doctor.model_info import find_judge, find_policy
-from dgrpo.node.doctor.results import CheckResult, DoctorReport, failure_from, skipped
+from dgrpo.node.doctor.results import CheckResult, DoctorReport, failure, failure_from, skipped
 from dgrpo.node.doctor.samples import check_samples
 from dgrpo.node.doctor.speed import Trial, check_speed, swarm_size
 from dgrpo.node.policy.model.settings import Engine
+from dgrpo.node.round.prerequisites import Fault, judge_faults, model_faults, thread_faults
 from dgrpo.node.swarm.manifest import Manifest
 
 # The memory estimate assumes this prompt length if the data cannot be read.
@@ -44,11 +46,22 @@ REMEDIES = {
     "rewards": "check task.name, task.reward and --model",
     "speed": "check --device and --memory, since an update would meet the same error",
 }
+# In their place for a node that joins or resumes, which cannot change the swarm's rules or files.
+MEMBER_REMEDIES = {
+    "attack": "leave out --attack, or choose another if the swarm allows drills",
+    "data": "check the network and, for gated data, HF_TOKEN; or name the founder's copy with --data",
+    "model": "check the network and, for a gated model, HF_TOKEN; or name the founder's copy with --model",
+    "sandbox": "reinstall pydantic-monty",
+    "loading": "use the founder's release of dgrpo, and its copies for --model, --data and --reward",
+    "rewards": "use the founder's release of dgrpo and of any plug-in, or tell the founder of this error",
+}
 
 
 @dataclass
 class _Results:
     on_result: Callable[[CheckResult], None]
+    # Whether the swarm exists already.
+    founded: bool
     checks: list[CheckResult] = field(default_factory=list)
 
     def add(self, result: CheckResult) -> None:
@@ -59,6 +72,13 @@ class _Results:
         for check in checks:
             self.add(skipped(check, why))
 
+    def add_faults(self, faults: Iterable[Fault]) -> bool:
+        """Add one result for each check that has faults, and return whether any is a failure."""
+        results = swarm_inputs.results_of(faults)
+        for each in results:
+            self.add(each)
+        return any(each.verdict == "failure" for each in results)
+
     def failed(self) -> list[str]:
         return [each.check for each in self.checks if each.verdict == "failure"]
 
@@ -68,7 +88,8 @@ class _Results:
         try:
             yield
         except Exception as error:
-            self.add(failure_from(check, error, REMEDIES[check]))
+            remedy = (REMEDIES | MEMBER_REMEDIES if self.founded else REMEDIES)[check]
+            self.add(failure_from(check, error, remedy, founded=self.founded))
 
 
 def run_checks(
@@ -78,7 +99,7 @@ def run_checks(
 
     `members` are the sizes of swarm to estimate, if not the usual ones.
     """
-    results = _Results(on_result)
+    results = _Results(on_result, founded=node.plan.founding is None)
     node = _check_swarm_and_network(node, results)
     _check_machine_and_model(node, groups, members, results)
     return DoctorReport(ok=not results.failed(), checks=results.checks)
@@ -107,7 +128,7 @@ def _check_swarm_and_network(node: ExaminedNode, results: _Results) -> ExaminedN
 def _check_machine_and_model(
     node: ExaminedNode, groups: int, members: Sequence[int], results: _Results
 ) -> None:
-    manifest, local = node.manifest, node.plan.local
+    manifest, genesis, local = node.manifest, node.genesis, node.plan.local
     # These stand in for the results of checks that fail, so that memory can still be estimated.
     device, engine, prompt_tokens = torch.device("cpu"), Engine.TRANSFORMERS, USUAL_PROMPT_TOKENS
     model = judge = None
@@ -120,14 +141,20 @@ def _check_machine_and_model(
         with results.guard("attack"):
             results.add(swarm_inputs.check_attack(node.attack, manifest))
     if manifest is None:
+        if absent := absent_files(local):
+            results.add(failure("files", f"cannot find {', '.join(absent)}", ABSENT_FILES_REMEDY))
         results.skip("it needs the swarm's manifest", "data", "model", "memory", "disk", *SAMPLED)
         return
     with results.guard("data"):
-        prompt_tokens = swarm_inputs.check_data(node, manifest, results.add)
+        prompt_tokens = swarm_inputs.check_data(node, manifest, results.add) or prompt_tokens
     with results.guard("model"):
-        model = find_policy(node, manifest, results.add)
+        if not (genesis and results.add_faults(model_faults(genesis, local))):
+            model = find_policy(node, manifest, results.add)
     with results.guard("judge"):
-        judge = find_judge(local, manifest, results.add)
+        if not (genesis and results.add_faults(judge_faults(genesis, local))):
+            judge = find_judge(local, manifest, results.add)
+    if genesis:
+        results.add_faults(thread_faults(genesis, local))
     if model:
         with results.guard("memory"):
             size = max(members or [swarm_size(node)])
@@ -146,7 +173,7 @@ def _check_machine_and_model(
 def _why_not_sample(groups: int, results: _Results) -> str | None:
     if not groups:
         return "--groups is 0"
-    for check in ("device", "data", "model", "judge", "memory", "disk"):
+    for check in ("device", "plug-ins", "functions", "data", "held-out", "model", "judge", "memory", "disk"):
         if check in results.failed():
             return f"the {check} check failed"
     memory = next(each.figures for each in results.checks if each.check == "memory")

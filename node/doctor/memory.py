@@ -40,7 +40,7 @@ def check_memory(node: ExaminedNode, work: Workload) -> CheckResult:
         if (on_host := host_bytes(work)) > limit.total:
             detail = f"loading needs about {format_bytes(on_host)}"
             detail += f", and {limit.name} has {format_bytes(limit.total)}"
-            return failure("memory", detail, "add memory, or choose a smaller model.name")
+            return failure("memory", detail, "add memory" + (", or choose a smaller model.name" * founding))
         # Asking what is free makes a CUDA context, which would take memory from a running node.
         free = 0 if node.running else torch.cuda.mem_get_info(work.device)[0]
         limit = MemoryLimit(

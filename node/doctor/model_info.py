@@ -10,7 +10,7 @@ import transformers
 from huggingface_hub import hf_hub_download, snapshot_download, try_to_load_from_cache
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedConfig
 
-from dgrpo.node.config.local import Local, require_local_copies
+from dgrpo.node.config.local import Local
 from dgrpo.node.data.hub_requests import from_hub
 from dgrpo.node.doctor.examined_node import ExaminedNode
 from dgrpo.node.doctor.results import Record, format_bytes, ok
@@ -51,8 +51,6 @@ class ModelInfo:
 def find_policy(node: ExaminedNode, manifest: Manifest, record: Record) -> ModelInfo:
     """Check that the model to train can be had, and return its size."""
     local = node.plan.local
-    if node.genesis:
-        require_local_copies(Manifest(model=manifest.model), local)
     name = local.model or manifest.model.name
     revision = (local.with_revisions_of(node.genesis) if node.genesis else local).revisions.get(name)
     config, where, download = _locate(name, EMBEDDED, revision, own=bool(local.model or node.plan.founding))

@@ -11,7 +11,14 @@ from dgrpo.node.daemon.startup import MAX_GENESIS_BYTES
 from dgrpo.node.daemon.status import CONNECTED
 from dgrpo.node.doctor.examined_node import ExaminedNode
 from dgrpo.node.doctor.results import CheckResult, Record, failure, ok, skipped, warning
-from dgrpo.node.net.addresses import is_loopback, is_public, is_widely_reachable, relayed_address, split_relay
+from dgrpo.node.net.addresses import (
+    CIRCUIT,
+    is_loopback,
+    is_public,
+    is_widely_reachable,
+    relayed_address,
+    split_relay,
+)
 from dgrpo.node.net.directory import Directory
 from dgrpo.node.net.libp2p import Host, Unreachable, open_host
 from dgrpo.node.net.ports import require_free, supported
@@ -59,6 +66,10 @@ async def check_connections(node: ExaminedNode, record: Record) -> Genesis | Non
             peers = _named_peers(node)
             silent = await _find_silent(host, {**relays, **peers})
             relayed = [relayed_address(peer, relays[peer][0]) for peer in relays if peer not in silent]
+            # A node also takes a place at any relay that a member uses.
+            relayed += [
+                each for peer in peers if peer not in silent for each in peers[peer] if each.endswith(CIRCUIT)
+            ]
             record(_check_addresses(node, [*relayed, *await host.addresses()]))
             if relays:
                 record(
@@ -166,6 +177,7 @@ async def _check_invite(
     """Ask the peers for the founding record. That does not use the invite up, as a join in a block does."""
     credential = pb.Credential.FromString(invite.credential(key.peer_id))
     request, causes = pb.HelloRequest(swarm=invite.swarm, credential=credential, rules=CURRENT.version), []
+    is_other_release = False
     async with open_tunnel(host, Directory(host, key, invite.swarm, {}, Reach())) as tunnel:
         for peer in peers:
             try:
@@ -175,14 +187,21 @@ async def _check_invite(
                 causes.append(f"{short(peer)}: {error}")
                 continue
             if cause := mismatch(reply.rules):
+                is_other_release |= not causes
                 causes.append(f"{short(peer)}: {cause}")
                 continue
             if digest_of(reply.genesis) == invite.swarm:
                 detail = f"{short(peer)} would admit this node; the invite is not used up by asking"
                 return ok("invite", detail), decode_genesis(reply.genesis)
             causes.append(f"{short(peer)}: it sent another swarm's founding record")
-    if "allowlist" in causes[0] and not own_key:
-        detail = "this swarm admits by allowlist, and this home has no key of its own to show"
-        return failure("invite", detail, "give the --home whose key is on the swarm's allowlist"), None
-    remedy = "ask a member for a new `dgrpo-node invite`, and give that to --join"
-    return failure("invite", f"not admitted by {causes[0]}", remedy), None
+    detail, remedy = (
+        f"not admitted by {causes[0]}",
+        "ask for a new `dgrpo-node invite`, and give that to --join",
+    )
+    if "allowlist" in causes[0]:
+        remedy = "give the --home whose key is on the swarm's allowlist, since no invite adds a key to it"
+        if not own_key:
+            detail = "this swarm admits by allowlist, and this home has no key of its own to show"
+    elif is_other_release:
+        detail, remedy = detail.partition("; ")[0], "install the same release of dgrpo as the founder"
+    return failure("invite", detail, remedy), None

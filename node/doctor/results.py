@@ -14,6 +14,8 @@ Verdict = Literal["ok", "warning", "failure", "skipped"]
 _ADVICE = re.compile(
     r"(.*?); ([a-z]+ [^;]*(?:--[a-z]|\b(?:task|model|lora|grpo|sampling)\.[a-z]).*)", re.DOTALL
 )
+# Advice that only a founder can follow: to change a setting, or to found the swarm otherwise.
+_FOR_A_FOUNDER = re.compile(r"--set|\b(?:task|model|lora|grpo|sampling|judge)\.[a-z]|^found\b")
 
 
 class Example(BaseModel):
@@ -73,12 +75,16 @@ def skipped(check: str, why: str) -> CheckResult:
     return CheckResult(check=check, verdict="skipped", detail=why)
 
 
-def failure_from(check: str, error: Exception, remedy: str) -> CheckResult:
-    """Return an exception as a failure, with the advice in its message or else with `remedy`."""
+def failure_from(check: str, error: Exception, remedy: str, *, founded: bool = False) -> CheckResult:
+    """Return an exception as a failure, with the advice in its message or else with `remedy`.
+
+    Once the swarm is `founded`, advice to change its settings is of no use.
+    """
     if not isinstance(error, InputError | Halt):
         return failure(check, f"{type(error).__name__}: {first_line(error)}", remedy)
-    advised = _ADVICE.fullmatch(str(error))
-    return failure(check, advised[1], advised[2]) if advised else failure(check, str(error), remedy)
+    if not (advised := _ADVICE.fullmatch(str(error))):
+        return failure(check, str(error), remedy)
+    return failure(check, advised[1], remedy if founded and _FOR_A_FOUNDER.search(advised[2]) else advised[2])
 
 
 def format_bytes(size: float) -> str:

@@ -46,7 +46,7 @@ def check_samples(node: ExaminedNode, trainer: Trainer, groups: int, record: Rec
     cases = cases_of(trainer, slots, drawn)
     replies = [Reply(each.row, trainer.task.prompt(each.row), each.text, each.tokens) for each in cases]
     if isinstance(trainer.task, FunctionTask):
-        record(functions := check_functions(manifest, trainer.task.functions, replies))
+        record(functions := _for_its_reader(check_functions(manifest, trainer.task.functions, replies), node))
         if functions.verdict == "failure":
             for check in ("rewards", "length"):
                 record(skipped(check, "the functions check failed"))
@@ -55,9 +55,7 @@ def check_samples(node: ExaminedNode, trainer: Trainer, groups: int, record: Rec
         sampled = _scored_groups(trainer, replies)
     samples = list(chain(*sampled))
     for result in (_check_rewards(sampled, manifest), _check_length(samples, manifest)):
-        if result.remedy and node.genesis:
-            result.remedy += "; this swarm's rules are fixed, so that takes a new one or `dgrpo-node fork`"
-        record(result)
+        record(_for_its_reader(result, node))
     entries = [
         Entry(slot, "", completion, Score(sample.example.reward))
         for slot, completion, sample in zip(slots, drawn, samples, strict=True)
@@ -68,6 +66,20 @@ def check_samples(node: ExaminedNode, trainer: Trainer, groups: int, record: Rec
         if batch
         else None
     )
+
+
+def _for_its_reader(result: CheckResult, node: ExaminedNode) -> CheckResult:
+    """Say who can apply a remedy that changes the rules or files of a swarm that exists."""
+    if not (result.remedy and node.genesis):
+        return result
+    if result.check == "length":
+        longer = 2 * node.genesis.manifest.sampling.max_tokens
+        remedy = f"the founder can raise the limit with `dgrpo-node set sampling.max_tokens={longer}`"
+    else:
+        remedy = (
+            f"no flag of this node changes that, but a `dgrpo-node fork` of the swarm can: {result.remedy}"
+        )
+    return result.model_copy(update={"remedy": remedy})
 
 
 def _slots(trainer: Trainer, groups: int, first_round: int) -> list[Slot]:

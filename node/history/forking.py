@@ -14,7 +14,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.history.rounds import History
 from dgrpo.node.protocol.membership.genesis import DATA_DIGEST, Origin, Trial, make_genesis
 from dgrpo.node.protocol.messages.blobs import ORIGIN
-from dgrpo.node.round.assembly import build_trainer
+from dgrpo.node.round.assembly import build_trainer, founding_digests_of
 from dgrpo.node.round.likeness import arithmetic_of, founding_trial
 from dgrpo.node.round.revisions import pin_revisions
 from dgrpo.node.store.blob_store import blob_of
@@ -85,7 +85,7 @@ def found_fork(
     make_folder(new.weights_folder)
     write_weights(new.weights_folder / ORIGIN, weights.learner.weights())
     origin = Origin(history.swarm, weights.round, blob_of(new.weights_folder / ORIGIN))
-    founded = make_genesis(manifest, key.peer_id, {**digests, **code}, origin, trial, new_local.revisions)
+    founded = make_genesis(manifest, key.peer_id, digests, origin, trial, new_local.revisions)
     with open_ledger(new.ledger_file) as ledger:
         ledger.found(founded)
     new.keep_genesis(founded)
@@ -106,7 +106,7 @@ def _founding(
     """Loads the model, and returns the settled manifest, digests, code and trial of a founding record."""
     trainer = build_trainer(manifest, local)
     log.info("the fork's arithmetic is %s", arithmetic_of(trainer))
-    return trainer.manifest, trainer.digests, trainer.code, founding_trial(trainer)
+    return trainer.manifest, founding_digests_of(trainer), trainer.code, founding_trial(trainer)
 
 
 def _changed(

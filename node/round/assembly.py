@@ -30,7 +30,7 @@ from dgrpo.node.policy.tolerance.corrected_drafts import DraftingSampler
 from dgrpo.node.policy.training.learner import Learner
 from dgrpo.node.policy.training.learners import learner_for
 from dgrpo.node.policy.training.weighting import Weighting
-from dgrpo.node.protocol.membership.genesis import DATA_DIGEST
+from dgrpo.node.protocol.membership.genesis import DATA_DIGEST, HELD_OUT_DIGEST
 from dgrpo.node.round.code_versions import code_versions, require_same_code
 from dgrpo.node.round.drills import NO_DRILLS, Attack, DefenseContext, require_suitable
 from dgrpo.node.round.trainer import Trainer
@@ -132,6 +132,12 @@ def model_folder(manifest: Manifest, local: Local) -> Path:
     own = local_folder(local.model) if local.model else None
     name = local.model or manifest.model.name
     return own or named_folder(name, local.revisions.get(name))
+
+
+def founding_digests_of(trainer: Trainer) -> dict[str, str]:
+    """Return what a founding record holds of the model, data, held-out rows, reward files and plug-ins."""
+    held_out = {HELD_OUT_DIGEST: trainer.dataset.eval_digest} if trainer.dataset.eval_digest else {}
+    return {**trainer.digests, **trainer.code, **held_out}
 
 
 def require_same_files(trainer: Trainer, founding_digests: Mapping[str, str]) -> None:

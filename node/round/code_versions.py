@@ -11,15 +11,25 @@ from dgrpo.node.tasks.task import Task
 _FUNCTION = "reward function "
 
 
+def plugin_key(kind: entry_points.PluginKind, name: str) -> str:
+    """Return the name under which a founding record has the package of a plug-in."""
+    return f"{kind} plug-in {name}"
+
+
+def function_key(name: str) -> str:
+    """Return the name under which a founding record has the digest of a reward function's file."""
+    return _FUNCTION + name
+
+
 def code_versions(manifest: Manifest, task: Task) -> dict[str, str]:
     """Return the digest of each reward function's file, and the version of each outside plug-in."""
     plugins: list[tuple[entry_points.PluginKind, str]] = [("task", manifest.task.name)]
     plugins += [("reward", manifest.task.reward)]
     # In a heterogeneous swarm, each member chooses its own defenses.
     plugins += [("defense", name) for name in manifest.defenses if not manifest.heterogeneous]
-    versions = {f"{kind} plug-in {name}": entry_points.version(kind, name) for kind, name in plugins}
+    versions = {plugin_key(kind, name): entry_points.version(kind, name) for kind, name in plugins}
     functions = task.functions if isinstance(task, FunctionTask) else ()
-    files = {_FUNCTION + each.name: each.digest for each in functions}
+    files = {function_key(each.name): each.digest for each in functions}
     return {name: version for name, version in versions.items() if version} | files
 
 

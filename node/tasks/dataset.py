@@ -29,6 +29,8 @@ class Dataset:
     held_out: Sequence[Row]
     # The digest of all rows before any is set aside, so the task's own rows and a file of them agree.
     digest: str
+    # The same for the rows of `eval_data`, if it is given.
+    eval_digest: str | None = None
 
 
 def dataset_for(task: Task, settings: TaskSettings, data: Path | None, eval_data: Path | None) -> Dataset:
@@ -71,8 +73,10 @@ def load_dataset(
     source = task.training_rows() if data is None else rows_in(data, "task.data")
     training = source
     held_out: Sequence[Row] = []
+    eval_digest = None
     if eval_data is not None:
         held_out = rows_in(eval_data, "task.eval_data")
+        eval_digest = rows_digest(held_out)
         held_out = (_unseen(held_out, source) if settings.eval_skips_seen else held_out)[:eval_size]
     elif set_aside:
         training, held_out = _split(source, eval_size)
@@ -84,7 +88,7 @@ def load_dataset(
             )
     elif data is None:
         held_out = task.held_out_rows()[:eval_size]
-    return Dataset(training, held_out, rows_digest(source))
+    return Dataset(training, held_out, rows_digest(source), eval_digest)
 
 
 def _unseen(held_out: Sequence[Row], training: Sequence[Row]) -> Sequence[Row]:

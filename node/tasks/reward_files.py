@@ -58,7 +58,7 @@ def function_names(files: Sequence[RewardFile], current: Sequence[str] = ()) -> 
 
 def holds_functions(files: Sequence[RewardFile], names: Sequence[str]) -> bool:
     """Return whether the files have these functions, and no file or name is left over."""
-    offered = [_offered(file).keys() for file in files]
+    offered = [offered_functions(file).keys() for file in files]
     named = {name for file in files for name in file.names}
     is_each_used = all(each & set(names) for each in offered)
     return bool(names) and is_each_used and named <= set(names) <= set().union(*offered)
@@ -70,11 +70,11 @@ def load_functions(names: Sequence[str], files: Sequence[RewardFile]) -> list[Re
         raise InputError("this swarm uses no reward function, so leave out --reward")
     if unused := [name for file in files for name in file.names if name not in names]:
         raise InputError(f"--reward names {unused[0]}, but this swarm scores with {', '.join(names)}")
-    if idle := [file.path for file in files if not _offered(file).keys() & set(names)]:
+    if idle := [file.path for file in files if not offered_functions(file).keys() & set(names)]:
         raise InputError(f"this swarm scores with {', '.join(names)}, and {idle[0]} has no such function")
     functions = []
     for name in names:
-        found = {file.path: offered[name] for file in files if name in (offered := _offered(file))}
+        found = {file.path: offered[name] for file in files if name in (offered := offered_functions(file))}
         if not found:
             where = f", which is not in {' or '.join(str(each.path) for each in files)}" if files else ""
             raise InputError(
@@ -90,7 +90,7 @@ def load_functions(names: Sequence[str], files: Sequence[RewardFile]) -> list[Re
 
 def reads_tokens(file: RewardFile) -> bool:
     """Return whether a file's functions may read the tokens of a completion."""
-    named = any("completion_ids" in parameters_of(each) for each in _offered(file).values())
+    named = any("completion_ids" in parameters_of(each) for each in offered_functions(file).values())
     return named or any("completion_ids" in text for text in sources_of(file.path).values())
 
 
@@ -112,19 +112,31 @@ def sources_of(path: Path) -> dict[Path, str]:
     return sources
 
 
+def libraries_of(path: Path) -> set[str]:
+    """Return the top-level modules that a file imports, itself or through the modules beside it."""
+    return {top for file, text in sources_of(path).items() for top in _imported_modules(_parsed(file, text))}
+
+
 def _imported_files(tree: ast.Module, folder: Path) -> Iterator[Path]:
     libraries = [each for each in sys.path if Path(each).absolute() != folder and each not in _added_folders]
+    for top in _imported_modules(tree):
+        if not PathFinder.find_spec(top, libraries):
+            yield from filter(Path.is_file, [folder / f"{top}.py", *sorted((folder / top).rglob("*.py"))])
+
+
+def _imported_modules(tree: ast.Module) -> Iterator[str]:
+    """Yield the top-level modules that the code imports, apart from Python's own and dgrpo."""
     for node in ast.walk(tree):
         modules = [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
         if isinstance(node, ast.ImportFrom) and node.module and not node.level:
             modules = [node.module]
         for top in (module.partition(".")[0] for module in modules):
-            if top not in {"dgrpo", *sys.stdlib_module_names} and not PathFinder.find_spec(top, libraries):
-                yield from filter(Path.is_file, [folder / f"{top}.py", *sorted((folder / top).rglob("*.py"))])
+            if top not in {"dgrpo", *sys.stdlib_module_names}:
+                yield top
 
 
 def _only_function(file: RewardFile) -> str:
-    names = list(_offered(file))
+    names = list(offered_functions(file))
     if not names:
         raise InputError(f"{file.path} has no reward function; write one as {SIGNATURES}")
     if len(names) > 1:
@@ -135,7 +147,7 @@ def _only_function(file: RewardFile) -> str:
     return names[0]
 
 
-def _offered(file: RewardFile) -> dict[str, Any]:
+def offered_functions(file: RewardFile) -> dict[str, Any]:
     """Return the functions that were named or, if none was, the public ones with a reward's signature."""
     members = vars(_module(file.path, file_digest(file.path)))
     rewards = {name: each for name, each in members.items() if name[0] != "_" and has_reward_signature(each)}

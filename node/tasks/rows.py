@@ -97,6 +97,11 @@ def hub_rows(
     return rows
 
 
+def may_skip_rows(path: Path, count: int, settings: TaskSettings) -> bool:
+    """Return whether a bad row in a file of this many would be left out, not refused."""
+    return _bad_rows_allowed(count, settings, format_suffix(path) == ".parquet") > 0
+
+
 def _bad_rows_allowed(count: int, settings: TaskSettings, hard_to_mend: bool) -> int:
     if settings.bad_rows == "skip":
         return count - 1

@@ -91,7 +91,8 @@ def test_a_joiner_needs_the_same_rows_and_model_but_not_the_same_paths(nodes, cl
     assert "'rows.jsonl'; get a copy and name it with --data" in lacking.splitlines()[-1]
     assert str(tmp_path) not in lacking
     differing = refusal("joiner", "--data", tmp_path / "other.jsonl", "--model", tmp_path / "model-other")
-    assert "your chat template and data set differ from the swarm's" in differing.splitlines()[-1]
+    for part in ("data set", "chat template"):
+        assert f"your {part} differs from the swarm's" in differing.splitlines()[-1]
 
     # The refusals spent neither the home nor the invite.
     joiner = nodes.start(

@@ -47,8 +47,7 @@ def doctor(
     """
     show_logs(flags.log_format)
     # A missing file and an unfit attack are failed checks, so they must not stop the plan.
-    settings = options.flag_settings(flags.assignments, flags.defenses)
-    settings |= {"task.data": flags.data} if flags.data else {}
+    settings = flags.settings()
     invite, honest = flags.invite(), replace(flags, attack=None)
     dashboard = named_address(flags.dashboard)
 

@@ -1,5 +1,6 @@
 """The `fork` command, which founds a new swarm on the weights of an old one."""
 
+import shlex
 from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
@@ -61,4 +62,4 @@ def fork(
     print(
         f"Founded a swarm on round {origin.round} of {origin.swarm.hex():.8}. Run it, and invite the others:"
     )
-    print(f"dgrpo-node start --home {new.folder}")
+    print(f"dgrpo-node start --home {shlex.quote(str(new.folder))}")

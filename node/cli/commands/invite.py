@@ -2,13 +2,15 @@
 
 import json
 import logging
-from dataclasses import replace
+import sys
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
 from dgrpo.node.cli.commands.status import read_status
+from dgrpo.node.cli.join_line import join_line_of
 from dgrpo.node.cli.options import DEFAULT_HOME, AsJson, HomeFolder
 from dgrpo.node.daemon.status import Status
 from dgrpo.node.errors import InputError
@@ -35,9 +37,16 @@ INVITE_ADDRESS_CHARACTERS = 2000
 def invite(
     home: HomeFolder = DEFAULT_HOME,
     uses: Annotated[int, Option(min=1, max=2**32 - 1, metavar="N", help="How many keys it admits.")] = 1,
+    line: Annotated[
+        bool | None,
+        Option(
+            help="Print the files to copy and the command that joins, not the invite alone. "
+            "That is the default at a terminal."
+        ),
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print an invite, for `start --join`. It holds a secret, so send it privately."""
+    """Print an invite, with all that a friend needs to join. It holds a secret, so send it privately."""
     status = read_status(home)
     if not status.may_invite:
         raise InputError(
@@ -51,7 +60,19 @@ def invite(
     text = invite_text(home, status, uses)
     addresses = [each for known in _addresses(status).values() for each in known]
     fields = {"invite": text, "swarm_id": status.swarm_id, "addresses": addresses, "uses": uses}
-    print(json.dumps(fields) if as_json else text)
+    join = join_line_of(Home(user_path(home)))
+    if as_json:
+        needs = {"command": join.command(text), "files": list(map(asdict, join.files)), "notes": join.notes}
+        print(json.dumps(fields | needs))
+    elif sys.stdout.isatty() if line is None else line:
+        print("\n".join(join.lines(text)))
+    else:
+        print(text)
+        if join.flags or join.notes:
+            # Without the secret, since a script's standard error often goes to a log.
+            log.info("a joiner needs more than the invite; `invite --line` prints this with the invite in it")
+            for each in join.lines("INVITE"):
+                log.info("%s", each)
 
 
 def invite_text(folder: Path, status: Status, uses: int = 1) -> str:

@@ -6,16 +6,17 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dgrpo.node import entry_points
-from dgrpo.node.cli import options
 from dgrpo.node.cli.commands.dashboard import serving
 from dgrpo.node.cli.commands.invite import PRIVATE_ADDRESSES_WARNING, has_public_address, invite_text
 from dgrpo.node.cli.commands.status import read_status
 from dgrpo.node.cli.heavy_imports import heavy_imports
+from dgrpo.node.cli.join_line import join_line_of
 from dgrpo.node.cli.logs import show_logs
 from dgrpo.node.cli.node_flags import NodeFlags, with_node_flags
 from dgrpo.node.cli.views.progress import Progress, showing_progress
-from dgrpo.node.config.local import published
+from dgrpo.node.config.local import ABSENT_FILES_REMEDY, absent_files, data_source, published
 from dgrpo.node.daemon.plan import Plan
+from dgrpo.node.errors import InputError
 from dgrpo.node.metrics.measures import RoundSummary, figures_of, total
 from dgrpo.node.net.addresses import without_pass
 from dgrpo.node.store.home import Home
@@ -32,7 +33,11 @@ def start(flags: NodeFlags) -> None:
     invite = flags.invite()
     if flags.attack:
         entry_points.require("attack", flags.attack)
-    settings = options.flag_settings(flags.assignments, flags.defenses, data=flags.data)
+    settings = flags.settings()
+    for flag, name in (("--data", flags.data), ("--eval-data", flags.eval_data)):
+        # A joiner is told below of all its missing files together.
+        if name and not invite:
+            data_source(name, flag)
 
     home = flags.home
     with home.locked():
@@ -41,6 +46,8 @@ def start(flags: NodeFlags) -> None:
             founding, local = published(plan.founding, plan.local)
             plan = replace(plan, founding=founding, local=local)
             plan.require_fit(founding)
+        elif invite and (absent := absent_files(plan.local)):
+            raise InputError(f"cannot find {', '.join(absent)}; {ABSENT_FILES_REMEDY}")
         # A request that the last run did not act on must not stop this one.
         home.leave_file.unlink(missing_ok=True)
         home.amendment_file.unlink(missing_ok=True)
@@ -74,8 +81,9 @@ class _Operator:
         )
         if founded:
             # The invite holds a secret, so it goes to standard output and not into the log.
-            print("One more node can join with this line; `dgrpo-node invite` makes more.")
-            print(f"dgrpo-node start --join {invite_text(self._home.folder, status)}", flush=True)
+            print("One more node can join as follows; `dgrpo-node invite` makes more invites.")
+            lines = join_line_of(self._home).lines(invite_text(self._home.folder, status))
+            print("\n".join(lines), flush=True)
             if not has_public_address(status):
                 log.info(PRIVATE_ADDRESSES_WARNING)
 

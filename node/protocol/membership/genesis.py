@@ -17,8 +17,10 @@ VERSION = 1
 # Of the specification in docs/arithmetic.md.
 ARITHMETIC_VERSION = 1
 MAX_THREADS = 256
-# The name of one of its digests. The others are the model's.
+# The names of two of its digests. The others are of the model and of outside code.
 DATA_DIGEST = "data set"
+# Only where `task.eval_data` names rows, and not in a record from an earlier release.
+HELD_OUT_DIGEST = "held-out rows"
 HUB_COMMIT = re.compile("[0-9a-f]{40}")
 
 
