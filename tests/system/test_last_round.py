@@ -34,9 +34,16 @@ def test_pause_waits_for_the_figure_and_the_swarm_does_not_and_a_second_signal_s
             last = goer.until(is_measuring).round
             stayer.until(lambda status: status.round > last + 3 and status.members == 1)
             assert pause.poll() is None
+            exporter = subprocess.Popen(
+                [COMMAND, "export", tmp_path / "waited", "--home", goer.home, "--round", "last"],
+                stderr=subprocess.PIPE,
+                text=True,
+            )
+            assert "is measuring its last round" in exporter.stderr.readline()
         finally:
             gate.unlink()
         said = pause.communicate(timeout=PATIENCE)[0]
+    assert "has not measured" not in exporter.communicate(timeout=PATIENCE)[1] and exporter.returncode == 0
     assert f"Its held-out reward is {goer.finish().held_out[last].reward:.3f}" in said
     assert f"measuring round {last} on held-out prompts before stopping" in goer.log
 

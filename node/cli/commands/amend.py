@@ -1,14 +1,14 @@
 """The `set`, `stop` and `remove` commands, with which a founder changes its running swarm."""
 
 import json
-import time
 from typing import Annotated
 
 from typer import Argument, Option
 
-from dgrpo.node.cli.amending import POLL_EVERY, agree_on, founders_chain
+from dgrpo.node.cli.amending import agree_on, founders_chain
 from dgrpo.node.cli.commands.status import read_status
 from dgrpo.node.cli.options import DEFAULT_HOME, HomeFolder
+from dgrpo.node.cli.stopping import wait_until_stopped
 from dgrpo.node.config.manifest_file import parse_assignments
 from dgrpo.node.daemon.status import CONNECTED, THIS_NODE
 from dgrpo.node.errors import InputError
@@ -69,8 +69,7 @@ def stop(
         print(f"The swarm will stop after round {last}. Until then, another `stop` can change that.")
         return
     away = _away(home, chain)
-    while home.is_running():
-        time.sleep(POLL_EVERY)
+    wait_until_stopped(home)
     status = read_status(home.folder)
     print(f"The swarm stopped after round {last}.")
     if status.round == last:

@@ -10,6 +10,7 @@ from typer import Argument, Option
 from dgrpo.node.cli import options, stored_home
 from dgrpo.node.cli.heavy_imports import heavy_imports
 from dgrpo.node.cli.round_choice import BEST, Round, chosen_round, parse_round
+from dgrpo.node.cli.stopping import is_measuring_last_round, wait_until_stopped
 from dgrpo.node.cli.views.terminal import number, print_json
 from dgrpo.node.errors import InputError
 from dgrpo.node.escaping import escaped
@@ -19,6 +20,7 @@ from dgrpo.node.tasks.reward_files import reward_files
 
 if TYPE_CHECKING:
     from dgrpo.node.history.model_card import Record
+    from dgrpo.node.history.pushing import Repository
 
 log = logging.getLogger(__name__)
 
@@ -51,21 +53,9 @@ def export(
 ) -> None:
     """Write a Hugging Face folder, with a model card."""
     folder, choice = user_path(folder).resolve(), parse_round(wanted)
-    if public and push is None:
-        raise InputError("--public is for the repository that --push names")
-    if private and push is not None:
-        raise InputError(
-            "--private adds rows of the data and local paths, which are never pushed; "
-            "leave it out, since a repository is private unless you add --public"
-        )
-    record = repository = None
-    if push is not None:
-        from dgrpo.node.history.model_card import RECORD_FILE, Record
-        from dgrpo.node.history.pushing import Repository
-
-        repository = Repository(push.strip(), public=public)
-        # So that a push which failed can be tried again.
-        record = read_stored(folder / RECORD_FILE, Record) if folder.is_dir() else None
+    repository = _repository(push, public=public, private=private)
+    # So that a push which failed can be tried again.
+    record = _earlier_export(folder) if repository else None
     if record and (choice == record.round or not stored_home.is_used(Home(user_path(home_folder)))):
         _require_same(
             folder, record, record.swarm_id, choice if isinstance(choice, int) else record.round, adapter
@@ -84,6 +74,9 @@ def export(
 
         if not record:
             require_empty(folder)
+        if evaluate and not isinstance(choice, int) and is_measuring_last_round(home):
+            # That round may turn out to be the best.
+            wait_until_stopped(home)
         with open_history(home, remembered, rules) as history:
             chosen = chosen_round(history, choice)
             if record:
@@ -108,6 +101,27 @@ def export(
         print_json(record)
     elif url:
         print(f"Pushed to {escaped(url)}, which is {'public' if public else 'private'}.")
+
+
+def _repository(name: str | None, *, public: bool, private: bool) -> "Repository | None":
+    if name is None:
+        if public:
+            raise InputError("--public is for the repository that --push names")
+        return None
+    if private:
+        raise InputError(
+            "--private adds rows of the data and local paths, which are never pushed; "
+            "leave it out, since a repository is private unless you add --public"
+        )
+    from dgrpo.node.history.pushing import Repository
+
+    return Repository(name.strip(), public=public)
+
+
+def _earlier_export(folder: Path) -> "Record | None":
+    from dgrpo.node.history.model_card import RECORD_FILE, Record
+
+    return read_stored(folder / RECORD_FILE, Record) if folder.is_dir() else None
 
 
 def _require_same(folder: Path, record: "Record", swarm_id: str, round_number: int, adapter: bool) -> None:

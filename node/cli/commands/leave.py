@@ -1,10 +1,8 @@
 """The `pause` and `leave` commands, which take a running node out of its swarm."""
 
-import logging
-import time
-
 from dgrpo.node.cli import options
 from dgrpo.node.cli.commands.status import read_status
+from dgrpo.node.cli.stopping import wait_until_stopped
 from dgrpo.node.cli.views.terminal import number
 from dgrpo.node.errors import InputError
 from dgrpo.node.metrics.measures import best_round
@@ -12,10 +10,6 @@ from dgrpo.node.paths import user_path
 from dgrpo.node.protocol.membership.roster import FOR_GOOD
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
-
-log = logging.getLogger(__name__)
-
-POLL_EVERY = 0.2
 
 
 def pause(home_folder: options.HomeFolder = options.DEFAULT_HOME) -> None:
@@ -45,7 +39,7 @@ def _leave(home: Home, request: bytes) -> None:
     read_status(home.folder)
     with replacing(home.leave_file) as draft:
         draft.write_bytes(request)
-    _wait_until_stopped(home)
+    wait_until_stopped(home)
     status = read_status(home.folder)
     unheard = " The swarm did not agree on that in time, and still counts on it." * (
         status.member and status.members > 1 and status.round != status.stop_round
@@ -60,12 +54,3 @@ def _leave(home: Home, request: bytes) -> None:
     best = best_round(status.held_out)
     if best != status.round and any(status.held_out):
         print(f"`export` takes round {best}, the best that was measured; `--round last` takes the latest.")
-
-
-def _wait_until_stopped(home: Home) -> None:
-    is_told = False
-    while home.is_running():
-        if not is_told and (status := read_status(home.folder)).phase == "stopping":
-            log.info("the node has left, and is measuring round %d on held-out prompts", status.round)
-            is_told = True
-        time.sleep(POLL_EVERY)

@@ -162,4 +162,4 @@ def test_score_prints_each_rows_reward(cli):
 )
 def test_heavy_libraries_load_only_when_needed(module, unwanted):
     loaded = subprocess.check_output(program("loaded_modules", module), text=True).split()
-    assert module in loaded and unwanted not in loaded
+    assert module in loaded and not {unwanted, "tensorboard", "wandb"} & set(loaded)
