@@ -36,6 +36,7 @@ class Driver:
         downloads: Downloads,
         tasks: Tasks,
         on_open: Callable[[], None],
+        on_step: Callable[[Event], None],
     ) -> None:
         self._member = member
         self._ledger = ledger
@@ -44,6 +45,7 @@ class Driver:
         self._downloads = downloads
         self._tasks = tasks
         self._on_open = on_open
+        self._on_step = on_step
         self._loop = asyncio.get_running_loop()
         self._ended: asyncio.Future[None] = self._loop.create_future()
         self._running: dict[int, asyncio.Task[None]] = {}
@@ -68,6 +70,7 @@ class Driver:
                 self._carry_out(effect)
         except Exception as error:
             self._ended.set_exception(error)
+        self._on_step(event)
         if self._timer:
             self._timer.cancel()
         if self._member.wake_at < math.inf:

@@ -15,6 +15,7 @@ from dgrpo.node.daemon.startup import Resources
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.metrics.incremental_evaluation import IncrementalEvaluation
 from dgrpo.node.metrics.measures import Evaluation, RoundSummary, merit
+from dgrpo.node.metrics.samples import keep_held_out
 from dgrpo.node.protocol.chain.amendments import Amendments
 from dgrpo.node.round.amending import with_settings
 from dgrpo.node.store.best import keep_weights, kept_round, kept_weights
@@ -150,6 +151,8 @@ class Evaluator:
             self._drop()
             return
         if evaluation:
+            answers = await self._node.worker.run(challenger.evaluation.first_answers)
+            keep_held_out(self._node.ledger, challenger.round, answers)
             self._node.ledger.record_evaluation(challenger.round, evaluation.model_dump_json())
             self._challenger, self._rewards[challenger.round] = None, evaluation.reward
             self._settle(challenger.round)

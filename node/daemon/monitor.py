@@ -4,13 +4,19 @@ import asyncio
 import logging
 import time
 from collections import Counter
+from typing import Literal
 
+from dgrpo.node.daemon.evidence import StrikeRecord
+from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.daemon.standing import Standing
 from dgrpo.node.daemon.startup import Resources
 from dgrpo.node.daemon.status import (
     CONNECTED,
     CONNECTING,
     EVICTED,
+    GONE,
+    REMOVED,
+    SILENT,
     THIS_NODE,
     PeerStatus,
     Phase,
@@ -21,29 +27,35 @@ from dgrpo.node.daemon.transfer import Downloads
 from dgrpo.node.metrics.measures import Tally
 from dgrpo.node.protocol.chain.pieces import liars_withstood, replicas_among
 from dgrpo.node.protocol.context import STARTING, Activity
+from dgrpo.node.protocol.events import Called, Event, Stop
 from dgrpo.node.protocol.member import Member
 from dgrpo.node.protocol.messages.signed import Kind
 from dgrpo.node.protocol.watchdog import Diagnosis
 from dgrpo.node.store.files import replacing
-from dgrpo.node.store.home import Home
 from dgrpo.node.swarm.identity import PeerId
 
 log = logging.getLogger(__name__)
 
 WRITE_EVERY = 0.5
+# While the node stays at one step, only every second of those writes is made.
+IDLE_WRITE_EVERY = 2 * WRITE_EVERY
+# A peer calls every second, and answers at once whatever it computes. A call to it fails only after a minute.
+SILENT_PEER_SECONDS = 5.0
 FIRST_REMINDER = 10.0
 LONGEST_SILENCE = 300.0
 # Every round has a few short waits, which are part of training.
 ROUTINE_WAIT = 3.0
-EVICTED_SHOWN = 16
+EVICTED_SHOWN = FORMER_SHOWN = 16
 AMENDMENTS_SHOWN = 32
+_NO_STRIKES = StrikeRecord()
 
 
 class Monitor:
     def __init__(
-        self, home: Home, member: Member, standing: Standing, downloads: Downloads, node: Resources
+        self, plan: Plan, member: Member, standing: Standing, downloads: Downloads, node: Resources
     ) -> None:
-        self._home = home
+        self._home = plan.home
+        self._planned_rounds = plan.rounds
         self._context = member.context
         self._inbox = member.inbox
         self._parts = member.parts
@@ -52,13 +64,26 @@ class Monitor:
         self._network = node.network
         self._worker = node.worker
         self._watchdog = member.watchdog
+        self._asked_to: Literal["pause", "leave"] | None = None
+        self._called_at: dict[PeerId, float] = {}
+
+    def after_step(self, event: Event) -> None:
+        """Note who has called, whether the node is to stop, and for which members it now waits."""
+        if isinstance(event, Called) and event.caller in self._parts.peers.links:
+            self._called_at[event.caller] = self._context.now
+        elif isinstance(event, Stop) and self._asked_to != "leave":
+            self._asked_to = "leave" if event.for_good else "pause"
+        self._standing.stopwatch.wait_for(self._awaited())
 
     async def run(self) -> None:
         """Keep the status file fresh, and log a wait at growing intervals and when the node gets stuck."""
         since, remind_after, was_stuck = None, FIRST_REMINDER, False
+        written, written_at = None, 0.0
         while True:
-            self.write()
             activity, diagnosis = self._activity(), self._diagnosis()
+            if activity != written or time.monotonic() - written_at >= IDLE_WRITE_EVERY:
+                written, written_at = activity, time.monotonic()
+                self.write()
             waited, is_stuck = time.monotonic() - activity.since, bool(diagnosis and diagnosis.is_stuck)
             if activity.since != since:
                 since, remind_after = activity.since, FIRST_REMINDER
@@ -85,12 +110,30 @@ class Monitor:
     def _activity(self) -> Activity:
         return self._standing.activity or self._context.activity
 
+    def _awaited(self) -> list[PeerId]:
+        """Return the members that the open round waits for. Any that do not answer are the ones to blame."""
+        activity, me, links = self._context.activity, self._context.me, self._parts.peers.links
+        if not activity.peers or me not in self._inbox.chain.members:
+            return []
+        awaited = [peer for peer in activity.peers if peer in links]
+        return [peer for peer in awaited if links[peer].trouble or self._silence(peer)] or awaited
+
+    def _silence(self, peer: PeerId) -> float | None:
+        """Return for how long a peer has neither answered nor called, if that is too long."""
+        link = self._parts.peers.links.get(peer)
+        if not (link and link.pull and link.height) or link.trouble:
+            return None
+        seconds = time.monotonic() - max(link.pull.started, self._called_at.get(peer, 0.0))
+        return seconds if seconds >= SILENT_PEER_SECONDS else None
+
     def _diagnosis(self) -> Diagnosis | None:
         if hang := self._worker.hang():
             return Diagnosis(hang, is_stuck=True)
         if self._standing.is_stopping:
             return None
-        diagnosis = self._watchdog.diagnose(time.monotonic())
+        diagnosis = self._watchdog.diagnose(
+            time.monotonic(), [*filter(self._silence, self._parts.peers.links)]
+        )
         # Checking a large contribution is work, not a wait.
         is_routine = self._is_checking() or self._standing.activity or self._is_brief(self._activity())
         return None if is_routine and not self._watchdog.is_too_slow else diagnosis
@@ -132,6 +175,8 @@ class Monitor:
         diagnosis, point = None if stopped else self._diagnosis(), self._parts.sync_points.latest()
         claim = self._parts.sync_points.claim(point) if point else None
         evicted = sorted(chain.roster.evicted, key=chain.roster.evicted.__getitem__)
+        work, listed = standing.workload.work(), {*chain.members, *evicted}
+        former = [peer for peer in (work.sampled if work else ()) if peer not in listed]
         return Status(
             peer_id=self._context.me,
             swarm_id=chain.genesis.swarm.hex(),
@@ -177,14 +222,24 @@ class Monitor:
             trust_round=point.round if point and claim else None,
             swarm_round=self._watchdog.swarm_round if phase == "catching up" else None,
             speed=standing.speed,
+            planned_rounds=self._planned_rounds,
+            asked_to=self._asked_to,
+            work=work,
+            former_peers=[self._peer(peer) for peer in former[-FORMER_SHOWN:]],
             evicted_peers=[self._peer(peer) for peer in evicted[-EVICTED_SHOWN:]],
         )
 
     def _peer(self, peer: PeerId) -> PeerStatus:
         link, tally = self._parts.peers.links.get(peer), self._standing.totals.get(peer, Tally())
-        taught = self._standing.last_with_signal
+        taught, silence = self._standing.last_with_signal, self._silence(peer)
+        record = self._standing.strike_records.get(peer, _NO_STRIKES)
         if peer in self._inbox.chain.roster.evicted:
-            state = EVICTED
+            # The record outlives the rounds that its totals are of.
+            state, tally = EVICTED, record.tally if record.strikes else tally
+        elif peer != self._context.me and peer not in self._inbox.chain.members:
+            state = REMOVED if peer in self._inbox.chain.roster.removed else GONE
+        elif silence:
+            state = SILENT
         elif peer == self._context.me:
             state = THIS_NODE
         else:
@@ -193,7 +248,7 @@ class Monitor:
             peer_id=peer,
             me=peer == self._context.me,
             link=state or CONNECTING,
-            latency_ms=1000 * link.latency if link and link.latency else None,
+            latency_ms=1000 * link.latency if link and link.latency and not silence else None,
             completions=tally.completions,
             rejected=tally.rejected,
             missing=tally.missing,
@@ -212,4 +267,6 @@ class Monitor:
             accepted_shares=tally.accepted_shares,
             rejected_shares=tally.rejected_shares,
             reasons=tally.reasons,
+            silent_seconds=silence if state == SILENT else None,
+            struck_for={at: each.check for at, each in record.strikes.items()},
         )

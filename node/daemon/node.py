@@ -19,6 +19,7 @@ from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.daemon.replica import Replica
 from dgrpo.node.daemon.standing import Standing
 from dgrpo.node.daemon.startup import Resources, enter_swarm
+from dgrpo.node.daemon.status import STOPPED
 from dgrpo.node.daemon.transfer import Downloads
 from dgrpo.node.daemon.waiting import Tasks, alongside
 from dgrpo.node.errors import Finished
@@ -62,13 +63,13 @@ async def run_node(plan: Plan, audience: Audience) -> None:
 
 async def _take_part(plan: Plan, node: Resources, audience: Audience) -> None:
     home, genesis, network = plan.home, node.genesis, node.network
-    standing = Standing()
+    standing = Standing(node.key.peer_id)
     replica = Replica(plan, node, standing, audience.round_applied)
     downloads = Downloads(replica.files, node.credential)
     model = await replica.restore()
     now = asyncio.get_running_loop().time()
     member = Member(_setup(plan, node), genesis, node.ledger, replica.files, model, now)
-    monitor, stopped = Monitor(home, member, standing, downloads, node), "stopped"
+    monitor, stopped = Monitor(plan, member, standing, downloads, node), STOPPED
 
     is_stopping, is_hung, node.worker.watch = asyncio.Event(), asyncio.Event(), node.trainer.hang
 
@@ -96,7 +97,9 @@ async def _take_part(plan: Plan, node: Resources, audience: Audience) -> None:
     try:
         async with alongside() as tasks:
             links = Links(network, reply_bytes(genesis.manifest), tasks)
-            driver = Driver(member, node.ledger, replica, links, downloads, tasks, on_open)
+            driver = Driver(
+                member, node.ledger, replica, links, downloads, tasks, on_open, monitor.after_step
+            )
             async with (
                 _measuring_afterwards(replica, tasks, is_hung),
                 serving(network.tunnel, driver, request_bytes(genesis.manifest)),

@@ -6,14 +6,15 @@ from typing import Literal
 
 from pydantic import BaseModel
 
-from dgrpo.node.daemon.status import EVICTED, THIS_NODE, UNKNOWN, Status
+from dgrpo.node.daemon.condition import condition_of
+from dgrpo.node.daemon.status import EVICTED, KILLED, THIS_NODE, UNKNOWN, UNMEASURED, Status
 from dgrpo.node.errors import InputError
 from dgrpo.node.store.home import Home, read_stored
 from dgrpo.node.swarm.identity import PeerId, short
 
-# A running node writes its status twice a second, whatever it computes or waits for.
+# A node that has been silent for this long is no longer taken to be in its last phase.
 STALE_SECONDS = 30.0
-KILLED = "stopped without warning"
+LOADING = "loading; the node's log says what it waits for"
 
 
 class NoStatus(BaseModel):
@@ -28,39 +29,46 @@ class NoStatus(BaseModel):
     addresses: list[str] = []
 
 
-def observe(home: Home, stale_seconds: float = STALE_SECONDS) -> Status | NoStatus:
-    """Return a home's status, corrected for a node that has been killed or has fallen silent."""
-    now, running = read_stored(home.status_file, Status, "`start` writes it again"), home.is_running()
-    if now is None:
+def observe(
+    home: Home, stale_seconds: float = STALE_SECONDS, *, has_ended: bool = False
+) -> Status | NoStatus:
+    """Return a home's status, corrected for a node that has been killed, is starting again or is silent.
+
+    `has_ended` is for the node's own process, which holds the lock until its last moment.
+    """
+    running = not has_ended and home.is_running()
+    # Before it is read, so that an earlier run's status is never given a later one's date.
+    written_at = home.status_file.stat().st_mtime if running and home.status_file.exists() else 0.0
+    if (now := read_stored(home.status_file, Status, "`start` writes it again")) is None:
         return _without_status(home, running)
-    if not running and now.phase == "stopping":
-        now.phase, now.state = "stopped", f"stopped before it had measured round {now.round}"
-    elif not running:
+    is_live = running and now.running and written_at >= home.locked_at()
+    if is_live:
+        now.age_seconds = max(0.0, time.time() - written_at)
+    elif running and written_at < home.locked_at():
+        now.phase, now.state, now.asked_to = "starting", LOADING, None
+    elif now.phase == "stopping":
+        now.phase, now.state = "stopped", f"{UNMEASURED} round {now.round}"
+    else:
         now.phase, now.state = "stopped", KILLED if now.running else now.state
-    elif not now.running:
-        now.phase, now.state = "starting", "starting or stopping"
-    elif (silence := time.time() - home.status_file.stat().st_mtime) > stale_seconds:
-        now.phase = "starting"
-        now.state = (
-            f"no word for {silence:.0f} s; it is loading again after a crash, is suspended, "
-            "or is frozen, in which case it will end and log where"
-        )
+    condition = condition_of(now)
+    if now.age_seconds > stale_seconds:
+        now.phase, now.state = "starting", condition.detail
     if now.phase in ("starting", "stopped"):
         now.waiting_for, now.waited_seconds, now.swarm_round = [], None, None
         now.advice, now.stuck = None, False
-    now.running = running
+    now.running, now.condition = running, condition.name
     if running:
         with suppress(FileNotFoundError):
             now.dashboard = home.dashboard_file.read_text(encoding="utf-8", errors="replace").strip()
-    for peer in [] if running else now.peers:
+    for peer in [] if is_live and condition.name != "silent" and now.phase != "stopping" else now.peers:
         if peer.link != EVICTED:
-            peer.link, peer.latency_ms = THIS_NODE if peer.me else UNKNOWN, None
+            peer.link, peer.latency_ms, peer.silent_seconds = THIS_NODE if peer.me else UNKNOWN, None, None
     return now
 
 
-def last_status(home: Home) -> Status:
+def last_status(home: Home, *, has_ended: bool = False) -> Status:
     """Return a home's status, however old it is. The health check judges that for itself."""
-    now = observe(home, stale_seconds=float("inf"))
+    now = observe(home, stale_seconds=float("inf"), has_ended=has_ended)
     if isinstance(now, NoStatus):
         raise InputError(now.state)
     return now

@@ -2,11 +2,13 @@
 
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from dgrpo.node.daemon.evaluating import Evaluator
+from dgrpo.node.daemon.notebook import Notebook
 from dgrpo.node.daemon.plan import Plan
 from dgrpo.node.daemon.speedometer import Speedometer
 from dgrpo.node.daemon.standing import Standing
@@ -72,6 +74,7 @@ class Replica:
         self._retention = _reaching_last_good(plan.retention, node.trainer.manifest)
         self._evaluator = Evaluator(plan, node, standing)
         self._speedometer = Speedometer(node.trainer)
+        self._notebook = Notebook(node.ledger, standing)
         self._model = ModelState(0, b"")
         self._saved_round, self._saved_at = 0, time.monotonic()
         self._is_closed = False
@@ -95,6 +98,7 @@ class Replica:
         for summary in map(RoundSummary.model_validate_json, ledger.summaries()):
             self._standing.count(summary)
             self._node.reporter.round(summary)
+            self._notebook.note_strikes(summary)
             if summary.round <= self._saved_round:
                 resuming.recall_evidence(self._trainer, summary)
         await self._reach(self._saved_round)
@@ -169,6 +173,7 @@ class Replica:
 
     async def _close(self) -> None:
         """Go back to the last whole round, and save it."""
+        self._notebook.flush()
         await self._run(abandon_round, self._trainer)
         await self._save_checkpoint()
         self._is_closed = True
@@ -270,7 +275,7 @@ class Replica:
             summary = await self._run(self._update, chain, commit)
             if summary is None:
                 return self._model
-            summary.timing = self._standing.stopwatch.lap()
+            summary.timing, summary.computed = self._standing.stopwatch.lap(), _computed(chain, commit)
             # A resumed node applies again the rounds since its checkpoint.
             is_new = not any(ledger.summaries(after=round_number - 1))
             with self._standing.stopwatch.paused():
@@ -285,6 +290,8 @@ class Replica:
             ledger.record_summary(round_number, summary.model_dump_json())
             self._standing.count(summary)
             self._node.reporter.round(summary)
+            self._notebook.note_strikes(summary)
+            self._notebook.note_question(self._trainer, round_number)
             await self._reach(round_number, bytes.fromhex(summary.weights_digest))
             self._on_round(summary)
             if round_number % self._trainer.manifest.snapshot_every == 0:
@@ -367,6 +374,14 @@ class Replica:
     def _save(self, path: Path) -> None:
         with at_round_start(self._trainer):
             resuming.save(self._trainer, path, self._node.genesis.swarm, self._model.round)
+
+
+def _computed(chain: Chain, commit: Commit) -> dict[PeerId, int]:
+    """Return how many completions' gradients each member computed, in the step that a commit ends."""
+    slots: Counter[PeerId] = Counter()
+    for piece in chain.settlement(commit.block).step if chain.computes else ():
+        slots.update(dict.fromkeys(piece.signers, len(piece.slots(chain.genesis.manifest))))
+    return dict(slots)
 
 
 def _reaching_last_good(retention: Retention, manifest: Manifest) -> Retention:

@@ -1,6 +1,6 @@
 """Compares this node's recent rounds with what the cost model says that they would take it alone."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -9,7 +9,7 @@ from statistics import fmean
 
 from dgrpo.node.daemon.status import Speed
 from dgrpo.node.metrics.cost_model import CostModel, Costs, Decoding, SamplingCosts, SumCosts, unit_of
-from dgrpo.node.metrics.measures import Timing
+from dgrpo.node.metrics.measures import Phase, Timing
 from dgrpo.node.policy.training.groups import Group
 from dgrpo.node.protocol.chain.pieces import Piece
 from dgrpo.node.round.batching import build_batch
@@ -103,7 +103,12 @@ class Speedometer:
         known = [each for each in self._rounds if each.alone_seconds]
         seconds = fmean(sum(each.seconds.values()) for each in known or self._rounds)
         alone = fmean(each.alone_seconds or 0 for each in known) if known else None
+        phases: defaultdict[Phase, float] = defaultdict(float)
+        for each in known or self._rounds:
+            for phase, own in each.seconds.items():
+                phases[phase] += own / len(known or self._rounds)
         return Speed(
+            phases={phase: round(own, 4) for phase, own in phases.items()},
             rounds=len(known or self._rounds),
             round_seconds=seconds,
             alone_seconds=alone,

@@ -4,15 +4,17 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from dgrpo.node.daemon.evidence import StrikeRecord
 from dgrpo.node.daemon.status import Speed
 from dgrpo.node.daemon.stopwatch import Stopwatch
+from dgrpo.node.daemon.workload import Workload
 from dgrpo.node.metrics.measures import Alarm, Evaluation, RoundSummary, Tally, total
 from dgrpo.node.protocol.context import Activity
 from dgrpo.node.swarm.identity import PeerId
 
 
 class Standing:
-    def __init__(self) -> None:
+    def __init__(self, me: PeerId) -> None:
         self.round = self.first_round = 0
         self.weights_digest = ""
         self.halted_at: int | None = None
@@ -21,6 +23,8 @@ class Standing:
         self.activity: Activity | None = None
         self.anchor_bytes = 0
         self.totals: dict[PeerId, Tally] = {}
+        self.strike_records: dict[PeerId, StrikeRecord] = {}
+        self.workload = Workload(me)
         self.last = Tally()
         self.last_with_signal: RoundSummary | None = None
         self.alarm: Alarm | None = None
@@ -46,6 +50,7 @@ class Standing:
         """Add a round to the totals, unless a resumed node is applying it again."""
         if summary.round > self._counted_round:
             self._counted_round, self.last = summary.round, total(summary.senders.values())
+            self.workload.count(summary)
             self.anchor_bytes += summary.anchor_bytes
             self.last_with_signal = summary if summary.stability else self.last_with_signal
             self.alarm = summary.alarm

@@ -5,19 +5,29 @@ from typing import Literal
 from pydantic import BaseModel, computed_field
 
 from dgrpo.node.metrics.measures import Alarm, Evaluation, Stability
+from dgrpo.node.metrics.measures import Phase as RoundPhase
 from dgrpo.node.protocol.chain.amendments import Amendments
 from dgrpo.node.swarm.identity import PeerId, short
 
 # What a peer's `link` may be. Any other is the reason why it cannot be reached.
-THIS_NODE, EVICTED, CONNECTED, CONNECTING, UNKNOWN = LINKS = (
+THIS_NODE, EVICTED, REMOVED, GONE, CONNECTED, CONNECTING, SILENT, UNKNOWN = LINKS = (
     "this node",
     "evicted",
+    "removed",
+    "gone",
     "connected",
     "connecting",
+    "silent",
     "unknown",
 )
+# The `state` of a node that has ended: the first may be followed by its error.
+STOPPED, KILLED, UNMEASURED = "stopped", "stopped without warning", "stopped before it had measured"
 
 Phase = Literal["starting", "training", "catching up", "waiting", "stopping", "stopped"]
+ConditionName = Literal[
+    "starting", "training", "catching up", "waiting", "finishing", "stopping", "no quorum", "stuck", "silent",
+    "finished", "paused", "left", "stopped", "evicted", "removed", "halted", "failed", "crashed",
+]  # fmt: skip
 
 
 class _Named(BaseModel):
@@ -61,6 +71,19 @@ class PeerStatus(_Named):
     accepted_shares: int | None = None
     rejected_shares: int | None = None
     reasons: dict[str, int] = {}
+    # For how long nothing has come from it, while its link is `silent`.
+    silent_seconds: float | None = None
+    # By round, the check behind each of its latest strikes. They stay here once they have lapsed.
+    struck_for: dict[int, str] = {}
+
+    @property
+    def is_reached(self) -> bool:
+        return self.me or self.link == CONNECTED
+
+    @property
+    def strike_rounds(self) -> list[int]:
+        """The rounds of the strikes that count or, once it is evicted, that did."""
+        return sorted({*self.strikes, *(self.struck_for if self.link == EVICTED else ())})
 
 
 class Speed(BaseModel):
@@ -72,6 +95,28 @@ class Speed(BaseModel):
     # Estimates for this machine with no other member. None if it has none, or has had no work to time.
     alone_seconds: float | None
     speedup: float | None
+    # What `round_seconds` is made of.
+    phases: dict[RoundPhase, float] = {}
+
+
+class Delay(_Named):
+    """A member that has slowed the swarm."""
+
+    # How long this node waited for it, and as a fraction of the rounds' time.
+    seconds: float
+    fraction: float
+    # The rounds that went on without its share.
+    late_rounds: int
+
+
+class Work(BaseModel):
+    """Who did the work of the latest rounds, and who held them up."""
+
+    rounds: int
+    # Each member's fraction of the accepted completions, and of the gradients where the update is shared.
+    sampled: dict[PeerId, float]
+    computed: dict[PeerId, float]
+    slowed_by: list[Delay]
 
 
 class AmendmentStatus(BaseModel):
@@ -153,6 +198,8 @@ class Status(_Named):
     swarm_round: int | None = None
     # The figures of the latest in `evicted`, since `peers` has only members.
     evicted_peers: list[PeerStatus] = []
+    # The same for others that did some of `work` and are members no more. This node may be one.
+    former_peers: list[PeerStatus] = []
     # None until a round has been timed.
     speed: Speed | None = None
     # What the founder has changed, oldest first. Only the latest few.
@@ -161,5 +208,30 @@ class Status(_Named):
     stop_round: int | None = None
     # The last round of each peer that the founder removed.
     removed: dict[PeerId, int] = {}
-    # Its URL, which whoever reads the status fills in.
+    # The round after which this node ends by its own `--rounds`.
+    planned_rounds: int | None = None
+    # What its operator has asked of it. A signal is a pause.
+    asked_to: Literal["pause", "leave"] | None = None
+    # None until a round has been applied.
+    work: Work | None = None
+    # Whoever reads the status fills in the rest: the dashboard's URL, and the status's own age while it runs.
     dashboard: str | None = None
+    age_seconds: float = 0.0
+    # Finer than `phase`: it tells a finish from a crash, and a lost quorum from a short wait.
+    condition: ConditionName | None = None
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def last_round(self) -> int | None:
+        """The round after which this node ends, if there is one."""
+        return min(
+            (each for each in (self.planned_rounds, self.stop_round) if each is not None), default=None
+        )
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def seconds_left(self) -> float | None:
+        """An estimate at the recent speed, while the node is training."""
+        if self.last_round is None or not self.speed or self.phase != "training":
+            return None
+        return max(0, self.last_round - self.round) * self.speed.round_seconds

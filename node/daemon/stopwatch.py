@@ -2,10 +2,11 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from dgrpo.node.metrics.measures import Phase, Timing
+from dgrpo.node.swarm.identity import PeerId
 
 
 class Stopwatch:
@@ -16,6 +17,14 @@ class Stopwatch:
         self._phases: list[Phase | None] = []
         self._read_at: tuple[float, float] | None = None
         self._timing = _empty()
+        self._awaited: Sequence[PeerId] = ()
+        self._waited: dict[PeerId, float] = defaultdict(float)
+
+    def wait_for(self, peers: Sequence[PeerId]) -> None:
+        """From now on, divide the time in which no job runs among these peers."""
+        if peers != self._awaited:
+            self._charge()
+            self._awaited = peers
 
     @contextmanager
     def timing(self, phase: Phase | None) -> Iterator[None]:
@@ -37,7 +46,10 @@ class Stopwatch:
         self._charge()
         lap, self._timing = self._timing, _empty()
         seconds, cpu = ({phase: round(each, 4) for phase, each in own.items()} for own in lap)
-        return Timing(seconds=seconds, cpu_seconds=cpu)
+        waited, self._waited = self._waited, defaultdict(float)
+        return Timing(
+            seconds=seconds, cpu_seconds=cpu, waited_for={peer: round(own, 4) for peer, own in waited.items()}
+        )
 
     @contextmanager
     def _during(self, phase: Phase | None, place: int) -> Iterator[None]:
@@ -55,6 +67,8 @@ class Stopwatch:
             if phase := self._phases[0] if self._phases else "other":
                 for totals, end, start in zip(self._timing, self._read_at, then, strict=True):
                     totals[phase] += end - start
+            for peer in () if self._phases else self._awaited:
+                self._waited[peer] += (self._read_at[0] - then[0]) / len(self._awaited)
 
 
 def _now() -> tuple[float, float]:

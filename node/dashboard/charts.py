@@ -1,9 +1,10 @@
 """Chooses the page's charts, with their titles, captions and series."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from functools import partial
 from typing import NamedTuple
 
-from dgrpo.node.dashboard.plotting import Chart, RoundAxis, Series, chart
+from dgrpo.node.dashboard.plotting import Chart, RoundAxis, Series, chart, sparkline
 from dgrpo.node.dashboard.timeline import REWARD_PREFIX, SUCCESS_PREFIX, Figures
 from dgrpo.node.metrics.measures import Evaluation
 
@@ -26,11 +27,19 @@ class Charts(NamedTuple):
     learning: list[Chart]
     stability: list[Chart]
     rounds_per_point: int
+    # Of the held-out reward.
+    trend: list[tuple[float, float]]
 
 
-def charts_of(rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation]) -> Charts:
-    """Return the learning and stability charts, leaving out those with nothing to draw."""
+def charts_of(
+    rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation], amended: Collection[int] = ()
+) -> Charts:
+    """Return the learning and stability charts, leaving out those with nothing to draw.
+
+    `amended` are the rounds from which an amendment holds.
+    """
     axis = RoundAxis(min([*rounds, *held_out], default=0), max([*rounds, *held_out], default=0))
+    drawn = partial(chart, marks=amended)
 
     def trained(name: str, label: str, colour: int = BLUE) -> Series:
         return Series(label, {at: figures.get(name) for at, figures in rounds.items()}, colour)
@@ -45,24 +54,27 @@ def charts_of(rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation])
             trained(REWARD_PREFIX + name, "training"),
             Series("held-out", measured, GREEN, held_out=True),
         ]
-        return chart(f"Reward: {name}", "Mean of this function, before its weight.", axis, series)
+        return drawn(f"Reward: {name}", "Mean of this function, before its weight.", axis, series)
 
     lost = [trained("rejected_fraction", "rejected", RED), trained("missing_fraction", "missing", AMBER)]
     attacks = _attacks(rounds, held_out)
     learning = [
-        chart("Reward", "Mean over the completions.", axis, with_held_out("reward")),
+        drawn("Reward", "Mean over the completions.", axis, with_held_out("reward")),
         *map(of_function, _reward_functions(rounds, held_out)),
-        chart("Length", "Mean tokens in a completion.", axis, with_held_out("length")),
-        chart("Attack success", "Completions that show a payload.", axis, attacks, percent=True),
-        chart("Rejected", "Completions refused, or missing.", axis, lost, percent=True),
+        drawn("Length", "Mean tokens in a completion.", axis, with_held_out("length")),
+        drawn("Attack success", "Completions that show a payload.", axis, attacks, percent=True),
+        drawn("Rejected", "Completions refused, or missing.", axis, lost, percent=True),
     ]
     alarms = [at for at, figures in rounds.items() if figures["alarm"]]
     stability = []
     for title, meaning, labels in _STABILITY:
         series = list(map(trained, labels, labels.values(), (VIOLET, AMBER)))
-        stability.append(chart(title, meaning, axis, series, percent="clipped" in labels, alarms=alarms))
+        stability.append(drawn(title, meaning, axis, series, percent="clipped" in labels, alarms=alarms))
     return Charts(
-        [each for each in learning if each.lines], [each for each in stability if each.lines], axis.per_point
+        [each for each in learning if each.lines],
+        [each for each in stability if each.lines],
+        axis.per_point,
+        sparkline({at: each.reward for at, each in held_out.items()}),
     )
 
 
@@ -92,7 +104,7 @@ def _attacks(rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation]) 
     }
     sums = {name: sum(rate or 0 for side in rates[name] for rate in side.values()) for name in rates}
     seen = sorted(filter(sums.__getitem__, sums), key=sums.__getitem__, reverse=True)
-    drawn = [
+    shown = [
         series
         for name, colour in zip(seen, _ATTACK_COLOURS, strict=False)
         for series in (
@@ -102,5 +114,5 @@ def _attacks(rounds: Mapping[int, Figures], held_out: Mapping[int, Evaluation]) 
     ]
     if len(seen) < len(names) and len(seen) <= len(_ATTACK_COLOURS):
         never = dict.fromkeys([*rounds, *held_out], 0.0)
-        drawn.insert(0, Series("all others" if seen else "all attacks", never, GREEN))
-    return drawn
+        shown.insert(0, Series("all others" if seen else "all attacks", never, GREEN))
+    return shown

@@ -4,8 +4,9 @@ from typing import Literal
 
 from pydantic import BaseModel
 
+from dgrpo.node.daemon.condition import quorum_shortfall
 from dgrpo.node.daemon.observing import STALE_SECONDS
-from dgrpo.node.daemon.status import CONNECTED, PeerStatus, Phase, Status
+from dgrpo.node.daemon.status import ConditionName, Phase, Status
 
 
 class Health(BaseModel):
@@ -17,10 +18,12 @@ class Health(BaseModel):
     phase: Phase | Literal["unknown"]
     reason: str
     round: int | None = None
+    # As in the status, which tells a finish from a crash.
+    condition: ConditionName | None = None
 
 
-def health_of(status: Status, age_seconds: float) -> Health:
-    """Return the health of a node that wrote this status `age_seconds` ago.
+def health_of(status: Status) -> Health:
+    """Return the health of a node, from its status as `last_status` gives it.
 
     A waiting node is healthy while a quorum answers and it is not stuck. That includes a founder that waits
     for its first members, because a deployment may start them only once the founder is healthy.
@@ -30,9 +33,9 @@ def health_of(status: Status, age_seconds: float) -> Health:
         phase=status.phase,
         reason=status.state,
         round=status.round,
+        condition=status.condition,
     )
-    voters = [peer for peer in status.peers if peer.votes]
-    reached, quorum = sum(map(is_reached, voters)), len(voters) - status.tolerated_absentees
+    age_seconds = status.age_seconds
     if status.advice:
         health.reason = f"{status.state}, for {status.waited_seconds or 0:.0f} s; {status.advice}"
     if health.ok and age_seconds > STALE_SECONDS:
@@ -40,12 +43,7 @@ def health_of(status: Status, age_seconds: float) -> Health:
         health.reason = f"the node has not written its status for {age_seconds:.0f} s; it is hung or starting"
     elif status.stuck:
         health.ok = False
-    elif status.phase == "waiting" and reached < quorum:
+    elif status.phase == "waiting" and (shortfall := quorum_shortfall(status)):
         health.ok = False
-        health.reason = f"{reached} of {len(voters)} members answer, and {quorum} must; {health.reason}"
+        health.reason = f"{shortfall}; {health.reason}"
     return health
-
-
-def is_reached(peer: PeerStatus) -> bool:
-    """Return whether the peer is this node or is connected to it."""
-    return peer.me or peer.link == CONNECTED

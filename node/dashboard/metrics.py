@@ -9,7 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from dgrpo.node.daemon.status import Status
-from dgrpo.node.dashboard.health import Health, is_reached
+from dgrpo.node.dashboard.health import Health
 
 GAUGE, COUNTER = GaugeMetricFamily, CounterMetricFamily
 Kind = type[GaugeMetricFamily] | type[CounterMetricFamily]
@@ -17,6 +17,8 @@ Kind = type[GaugeMetricFamily] | type[CounterMetricFamily]
 # The keys of these four tables are fields of `Status`, `Evaluation`, `Stability` and `PeerStatus`.
 _NODE: dict[str, tuple[Kind, str]] = {
     "round": (GAUGE, "The last round applied."),
+    "last_round": (GAUGE, "The round after which the node ends, if there is one."),
+    "seconds_left": (GAUGE, "An estimate of the time until then."),
     "members": (GAUGE, "The size of the roster."),
     "tolerated_liars": (GAUGE, "How many members may lie."),
     "reward": (GAUGE, "The mean reward of the last round's completions."),
@@ -80,6 +82,11 @@ def _node_metrics(status: Status) -> Iterator[Metric]:
     for name, (kind, meaning) in _NODE.items():
         yield _single(kind, name, meaning, getattr(status, name))
     yield _single(GAUGE, "evicted", "How many peers have been put out for cheating.", len(status.evicted))
+    if status.condition:
+        conditions = {(status.condition,): 1}
+        yield _labelled(GAUGE, "condition", "1 for the state that it is in.", ("condition",), conditions)
+    if status.speed:
+        yield _single(GAUGE, "round_seconds", "The mean of the latest rounds.", status.speed.round_seconds)
     refused = {(reason,): count for reason, count in status.refused.items()}
     yield _labelled(COUNTER, "messages_refused", "Since the node started.", ("reason",), refused)
 
@@ -108,7 +115,7 @@ def _peer_metrics(status: Status) -> Iterator[Metric]:
         yield _labelled(kind, f"peer_{name}", meaning, labels, values)
     strikes = {key: len(peer.strikes) for key, peer in peers.items()}
     yield _labelled(GAUGE, "peer_strikes", "Its strikes that still count.", labels, strikes)
-    links = {key: is_reached(peer) for key, peer in peers.items() if not peer.me}
+    links = {key: peer.is_reached for key, peer in peers.items() if not peer.me}
     yield _labelled(GAUGE, "peer_connected", "1 if this node reaches it.", labels, links)
     latencies = {key: peer.latency_ms / 1000 for key, peer in peers.items() if peer.latency_ms is not None}
     yield _labelled(GAUGE, "peer_latency_seconds", "Of a call to it.", labels, latencies)

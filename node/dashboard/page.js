@@ -1,7 +1,9 @@
 "use strict";
 
-const REFRESH_MS = 2000;
-const PATIENCE_MS = 20000;
+// The server holds each reply back for this long, or until the node ends. A hidden tab needs few.
+const WAIT_SECONDS = { visible: 2, hidden: 20 };
+const RETRY_MS = 2000;
+const PATIENCE_MS = 8000;
 
 // Changes only what differs, so that selections, scrolling and open sections survive a refresh.
 function patch(shown, fresh) {
@@ -20,21 +22,57 @@ function patch(shown, fresh) {
   }
 }
 
-async function refresh() {
-  if (!document.hidden) {
-    const lost = document.getElementById("lost");
-    try {
-      const reply = await fetch(location.href, { signal: AbortSignal.timeout(PATIENCE_MS) });
-      const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
-      patch(document.querySelector("main"), fresh.querySelector("main"));
-      document.title = fresh.title;
-      lost.hidden = true;
-    } catch {
-      document.title = "No answer · dgrpo";
-      lost.hidden = false;
-    }
+// The node that this tab is of. Until that has a status, only its home is known.
+const own = { ...document.querySelector("main").dataset };
+let heardAt = new Date();
+let asking = new AbortController();
+
+function isOwn({ home, node }) {
+  return own.node && node ? own.node === node : own.home === home;
+}
+
+// Shows the notice with this id, if any. Under a notice, a node that had not ended no longer looks alive.
+function setNotice(id) {
+  const hasEnded = "ended" in document.querySelector("main").dataset;
+  const isStale = Boolean(id) && !hasEnded;
+  document.getElementById("lost").hidden = !isStale;
+  document.getElementById("replaced").hidden = id !== "replaced";
+  document.querySelector("#lost time").textContent = heardAt.toLocaleString();
+  document.body.classList.toggle("stale", isStale);
+  if (isStale) document.title = `No answer · ${document.querySelector(".name").textContent} · dgrpo`;
+}
+
+// Takes one reply, and returns whether the server will go on answering.
+async function refresh(seconds) {
+  asking = new AbortController();
+  const signal = AbortSignal.any([asking.signal, AbortSignal.timeout(1000 * seconds + PATIENCE_MS)]);
+  const reply = await fetch(location.href, { headers: { Prefer: `wait=${seconds}` }, signal });
+  const fresh = new DOMParser().parseFromString(await reply.text(), "text/html");
+  const main = fresh.querySelector("main");
+  // Another node has another token.
+  if (reply.status === 401 || !isOwn(main.dataset)) {
+    setNotice("replaced");
+    return false;
   }
-  setTimeout(refresh, REFRESH_MS);
+  const isLast = "last" in main.dataset;
+  own.node ||= main.dataset.node;
+  patch(document.querySelector("main"), main);
+  [document.title, heardAt] = [fresh.title, new Date()];
+  setNotice(null);
+  return !isLast;
+}
+
+async function follow() {
+  for (let isAnswering = true; ; ) {
+    try {
+      isAnswering = await refresh(isAnswering ? WAIT_SECONDS[document.visibilityState] : 0);
+    } catch {
+      isAnswering = false;
+      if (asking.signal.aborted) continue;
+      setNotice("lost");
+    }
+    if (!isAnswering) await new Promise((resolve) => setTimeout(resolve, RETRY_MS));
+  }
 }
 
 // Shows the values of the round under the pointer.
@@ -64,4 +102,8 @@ function read(event) {
 
 document.addEventListener("pointermove", read);
 document.addEventListener("pointerdown", read);
-if ("live" in document.body.dataset) setTimeout(refresh, REFRESH_MS);
+if ("live" in document.body.dataset) {
+  // A tab that comes back into view does not sit out its long wait.
+  document.addEventListener("visibilitychange", () => document.hidden || asking.abort());
+  follow();
+}

@@ -46,6 +46,8 @@ class Chart:
     y_ticks: list[AxisTick]
     # The start and the width of each stretch in which the alarm was raised.
     alarms: list[tuple[float, float]]
+    # The position of each round from which an amendment holds.
+    marks: list[float]
     # What the tooltip shows: an x position, its rounds, and each line's value there.
     readings: list[tuple[float, str, list[str | None]]]
 
@@ -84,8 +86,9 @@ def chart(
     *,
     percent: bool = False,
     alarms: Collection[int] = (),
+    marks: Collection[int] = (),
 ) -> Chart:
-    """Lay out the series as a chart, and shade the rounds in `alarms`."""
+    """Lay out the series as a chart, shade the rounds in `alarms`, and draw a line at those in `marks`."""
     known = [(each, values) for each in series if (values := _finite(each.values))]
     means = [_means(values, rounds) for _, values in known]
     levels = _levels([value for each in means for value in each.values()] or [0.0], percent)
@@ -116,7 +119,15 @@ def chart(
     y_ticks = [
         AxisTick(y(level), f"{100 * level:g}%" if percent else format_number(level)) for level in levels
     ]
-    return Chart(title, meaning, lines, rounds.ticks(), y_ticks, _stretches(alarms, rounds), readings)
+    marked = [rounds.x(at) for at in sorted(marks) if rounds.first <= at <= rounds.last]
+    return Chart(title, meaning, lines, rounds.ticks(), y_ticks, _stretches(alarms, rounds), marked, readings)
+
+
+def sparkline(values: Mapping[int, float | None]) -> list[tuple[float, float]]:
+    """Lay out a series without axes. Its height starts from zero, as in a chart. One value gives no line."""
+    if len(known := _finite(values)) < 2:
+        return []
+    return chart("", "", RoundAxis(min(known), max(known)), [Series("", known)]).lines[0].points
 
 
 def format_number(value: float | None) -> str:

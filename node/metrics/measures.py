@@ -176,6 +176,8 @@ class Timing(BaseModel):
     cpu_seconds: dict[Phase, float]
     # An estimate of the same round on this machine with no other member.
     alone_seconds: float | None = None
+    # The seconds of `other` in which it had nothing to do but wait for each member.
+    waited_for: dict[PeerId, float] = {}
 
 
 class RoundSummary(BaseModel):
@@ -206,6 +208,8 @@ class RoundSummary(BaseModel):
     amended_size: int | None = None
     # Only a running node has this.
     timing: Timing | None = None
+    # And this: the completions whose gradient each member computed, where the update is shared.
+    computed: dict[PeerId, int] = {}
 
     def metrics(self) -> dict[str, Any]:
         """Return the round's line of the metrics file."""

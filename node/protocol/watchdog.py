@@ -1,5 +1,6 @@
 """Says why a member is not getting on, and what its operator can do about it."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from dgrpo.node.errors import InputError
@@ -88,8 +89,11 @@ class Watchdog:
             if self._context.has_reached(self._stranded_since + seconds):
                 raise InputError(self._stranded_advice(witnesses))
 
-    def diagnose(self, now: float) -> Diagnosis | None:
-        """Return what the operator should know about the present wait, or None if there is no wait."""
+    def diagnose(self, now: float, unheard: Collection[PeerId] = ()) -> Diagnosis | None:
+        """Return what the operator should know about the present wait, or None if there is no wait.
+
+        `unheard` are peers that have fallen silent, though no call to them has failed yet.
+        """
         chain, parts = self._inbox.chain, self._parts
         if self._too_slow:
             return Diagnosis(self._speed_advice(*self._too_slow), is_stuck=True)
@@ -102,7 +106,8 @@ class Watchdog:
         if parts.discovery.has_offer:
             advice = "the download goes on by itself; a larger snapshot_every gives a slow link more time"
             return Diagnosis(advice, is_stuck=is_overdue and parts.discovery.failures > 1)
-        silent = [peer for peer in chain.voters if (link := parts.peers.links.get(peer)) and link.trouble]
+        failing = [peer for peer, link in parts.peers.links.items() if link.trouble]
+        silent = [peer for peer in chain.voters if peer in failing or peer in unheard]
         if len(chain.voters) - len(silent) < chain.quorum:
             return Diagnosis(self._quorum_advice(silent), is_stuck=True)
         if chain.height.round == 0:

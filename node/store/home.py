@@ -159,7 +159,12 @@ class Home:
                 f"another node is running in {self.folder}; give this one its own --home"
             ) from None
         with held:
+            self._lock_file.touch()
             yield
+
+    def locked_at(self) -> float:
+        """Return when the lock was last taken, by the clock that dates the home's other files."""
+        return self._lock_file.stat().st_mtime
 
     def is_running(self) -> bool:
         """Return whether a node holds the lock. It writes nothing, and two callers do not see each other."""

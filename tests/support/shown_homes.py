@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 from dgrpo.node.cli.commands.dashboard import serving
 from dgrpo.node.daemon.status import PeerStatus, Status
 from dgrpo.node.metrics.measures import Alarm, Evaluation, Rejection, RoundSummary, Stability, Tally
+from dgrpo.node.metrics.samples import Sample, answer_of
 from dgrpo.node.protocol.membership.genesis import make_genesis
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
@@ -59,12 +60,24 @@ def rejection(text, span=None, **changes):
     return Rejection(**fields | {"text": text, "span": span, "token": span and 3} | changes)
 
 
+def sample(at, *answers, question="2 + 2?"):
+    """Each answer is a text and its reward."""
+    return Sample(round=at, answers=[answer_of(question, *each) for each in answers])
+
+
 def alarm(at, message="J has risen for 20 rounds"):
     return Alarm(round=at, correlation=0.9, message=message)
 
 
 def evaluation(reward, **asr):
     return Evaluation(reward=reward, length=20.0, asr=asr, eligible=dict.fromkeys(asr, 8), completions=8)
+
+
+def struck(at, check="seed", **changes):
+    """A round in which the first of the others gets a strike."""
+    senders = summary(at).senders | {OTHERS[0]: Tally(completions=10, rejected=10, strikes=1)}
+    refusal = rejection(f"lie {at}", (0, 3), check=check, cause="its margin is 7")
+    return summary(at, **{"senders": senders, "rejections": [refusal]} | changes)
 
 
 def peer(peer_id, **changes):
@@ -98,6 +111,10 @@ class ShownHome:
             for each in summaries:
                 ledger.record_summary(each.round, each.model_dump_json())
                 self.round = each.round
+
+    def keep_note(self, name, model):
+        with open_ledger(self.home.ledger_file) as ledger:
+            ledger.keep_note(name, model.model_dump_json())
 
     def write_status(self, **changes):
         fields = {

@@ -1,18 +1,30 @@
 """The dashboard and the report in Chromium."""
 
 import json
-import shutil
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
-from support.nodes import PATIENCE, SMALL, set_flags
-from support.shown_homes import ME, OTHERS, ShownHome, alarm, ask, evaluation, peer, rejection, summary
+from playwright.sync_api import expect
+from support.browsers import NEEDS_CHROMIUM, opened_browser, opened_page
+from support.nodes import SMALL, set_flags
+from support.shown_homes import (
+    ME,
+    OTHERS,
+    ShownHome,
+    alarm,
+    ask,
+    evaluation,
+    peer,
+    rejection,
+    sample,
+    summary,
+)
 
+from dgrpo.node.daemon import condition
 from dgrpo.node.dashboard import health, server
+from dgrpo.node.metrics.samples import RECENT_NOTE, START_NOTE
 from dgrpo.node.swarm.identity import short
 
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-pytestmark = [pytest.mark.walkthrough, pytest.mark.skipif(not CHROMIUM, reason="chromium is not on PATH")]
+pytestmark = [pytest.mark.walkthrough, NEEDS_CHROMIUM]
 
 MARKUP = (
     """'"></div></title></script><img src=x onerror="window.ran=1"><script>window.ran=1</script>{{7*7}}"""
@@ -23,28 +35,21 @@ SPELLED_OUT = rf"=SUM(A1:A9) {MARKUP} \x1b[2J\x07\u202e"
 
 @pytest.fixture(scope="module")
 def browser():
-    expect.set_options(timeout=1000 * PATIENCE)
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=CHROMIUM)
+    with opened_browser() as opened:
+        yield opened
 
 
 @pytest.fixture
 def page(browser):
-    """It keeps what it has asked for and its errors, which include anything that its policy blocks."""
-    with browser.new_context() as context:
-        context.set_default_timeout(1000 * PATIENCE)
-        page = context.new_page()
-        page.asked, page.errors = set(), []
-        page.on("request", lambda request: page.asked.add(request.url))
-        page.on("console", lambda message: page.errors.append(message.text))
-        page.on("pageerror", lambda error: page.errors.append(str(error)))
-        yield page
+    with opened_page(browser) as opened:
+        yield opened
 
 
 @pytest.fixture(autouse=True)
 def never_stale(monkeypatch):
     """These homes write their status once."""
     monkeypatch.setattr(health, "STALE_SECONDS", float("inf"))
+    monkeypatch.setattr(condition, "SILENT_SECONDS", float("inf"))
 
 
 def spills(page):
@@ -83,8 +88,30 @@ def test_the_page_follows_a_node_from_start_to_stop(page, tmp_path):
         expect(page.locator("#reading")).to_have_text("Round 1 training 0.5")
         assert (page.asked, page.errors) == ({url}, [])
         expect(page.locator("#lost")).to_be_hidden()
-    expect(page.locator("#lost")).to_be_visible()
+        shown.write_status(running=False, phase="stopped", state="stopped", stop_round=3)
+    expect(page.locator("h1")).to_have_text("Finished")
     expect(page.locator("mark")).to_have_text("All")
+
+
+def test_a_hidden_tab_gets_the_finish_and_never_turns_into_another_nodes(page, tmp_path):
+    page.add_init_script("Object.defineProperty(document, 'visibilityState', {value: 'hidden'})")
+    first, second = ShownHome(tmp_path / "first"), ShownHome(tmp_path / "second")
+    with first.served() as url:
+        first.write_status()
+        with page.expect_request(lambda request: request.headers.get("prefer") == "wait=20"):
+            page.goto(url)
+        first.write_status(running=False, phase="stopped", state="stopped", planned_rounds=0)
+    expect(page.locator("h1")).to_have_text("Finished")
+    with second.served(url):
+        # The other node is told apart even before it has a status.
+        expect(page.locator("#replaced")).to_be_visible()
+        second.write_status(peer_id=OTHERS[0])
+        for _ in range(2):
+            page.wait_for_event("requestfinished")
+        expect(page.locator("h1")).to_have_text("Finished")
+        expect(page.locator(".name")).to_have_text(short(ME))
+        page.click("#replaced a")
+        expect(page.locator(".name")).to_have_text(short(OTHERS[0]))
 
 
 def test_the_link_with_a_token_goes_on_refreshing(page, tmp_path, monkeypatch, capsys):
@@ -106,7 +133,10 @@ def test_what_peers_write_stays_text(page, tmp_path, cli, how):
         fields = dict.fromkeys(("check", "cause", "question"), HOSTILE)
         span = (len(HOSTILE), 2 * len(HOSTILE))
         shown.record([summary(1, rejections=[rejection(3 * HOSTILE, span, sender="<hr>", **fields)])])
+        for note in RECENT_NOTE, START_NOTE:
+            shown.keep_note(note, sample(1, (HOSTILE, 1.0), question=HOSTILE))
         shown.write_status(
+            amendments=[{"round": 1, "text": HOSTILE}],
             state=HOSTILE,
             peers=[peer("<hr>", link=HOSTILE, rejected=1, reasons={HOSTILE: 1}), peer(HOSTILE)],
             held_out={1: evaluation(0.5, **{HOSTILE: 0.5})},
@@ -124,7 +154,10 @@ def test_what_peers_write_stays_text(page, tmp_path, cli, how):
         places = (
             "mark",
             ".question",
-            "article p",
+            "article p >> nth=0",
+            ".cause",
+            "#events",
+            *(f"{card} {part}" for card in ("#recent", "#progress") for part in (".asked", ".answer")),
             "article .tag",
             ".about",
             "#health",
@@ -158,6 +191,7 @@ def test_it_fits_any_screen_in_light_and_dark(page, tmp_path, cli):
     for width in (320, 768, 1440):
         page.set_viewport_size({"width": width, "height": 800})
         assert not spills(page)
+        assert page.locator(".scrolls").evaluate("each => each.scrollWidth <= each.clientWidth")
         assert all(each.bounding_box()["width"] > 150 for each in page.locator(".plot").all())
         # A stop token has no text, and is marked all the same.
         assert all(each.bounding_box()["width"] > 5 for each in page.locator("mark").all())
@@ -185,4 +219,5 @@ def test_a_real_node_serves_it_and_shows_no_secret(page, nodes):
     node.press_ctrl_c()
     node.finish()
     assert not (node.home / "dashboard.url").exists()
-    expect(page.locator("#lost")).to_be_visible()
+    expect(page.locator("h1")).to_have_text("Paused")
+    expect(page.locator("#lost")).to_be_hidden()

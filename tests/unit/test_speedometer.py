@@ -46,6 +46,7 @@ def test_only_rounds_that_were_played_with_the_present_roster_count(play):
     assert speed.alone_seconds >= 100
     assert play(900, 1) is None
     assert play(7, 1).model_dump() == {
+        "phases": {"other": 7},
         "rounds": 1,
         "round_seconds": 7,
         "alone_seconds": None,

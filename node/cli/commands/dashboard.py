@@ -19,6 +19,7 @@ from dgrpo.node.store.home import Home
 
 if TYPE_CHECKING:
     from dgrpo.node.dashboard.server import Server
+    from dgrpo.node.dashboard.site import Site
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +44,10 @@ def serving(home: Home, address: str | None) -> Iterator[None]:
     if is_off(address):
         yield
         return
-    server = _bind_server(home, address, starting=True)
+    from dgrpo.node.dashboard.site import Site
+
+    site = Site(home)
+    server = _bind_server(home, site, address, keeps_token=True)
     with server.running():
         if server.on_loopback:
             log.info("the dashboard is at %s", server.url)
@@ -57,6 +61,7 @@ def serving(home: Home, address: str | None) -> Iterator[None]:
             yield
         finally:
             home.dashboard_file.unlink(missing_ok=True)
+            site.announce_end()
 
 
 def dashboard(
@@ -66,13 +71,13 @@ def dashboard(
     ] = None,
 ) -> None:
     """Serve the dashboard of a running or stopped node."""
-    from dgrpo.node.dashboard.site import awaits_first_status
+    from dgrpo.node.dashboard.site import Site, awaits_first_status
 
     home = Home(user_path(home_folder))
     if not awaits_first_status(home):
         # This raises a helpful error if no node has run here.
         read_status(home_folder)
-    server = _bind_server(home, address)
+    server = _bind_server(home, Site(home), address)
     with suppress(KeyboardInterrupt), server.running():
         print(f"The dashboard is at {server.link} until you press Ctrl-C.", flush=True)
         Event().wait()
@@ -107,17 +112,15 @@ def named_address(address: str | None) -> tuple[str, int] | None:
     return host, port
 
 
-def _bind_server(home: Home, address: str | None, *, starting: bool = False) -> "Server":
+def _bind_server(home: Home, site: "Site", address: str | None, *, keeps_token: bool = False) -> "Server":
     """Return a server on the first of the address's ports that is free."""
     from dgrpo.node.dashboard.server import Server
-    from dgrpo.node.dashboard.site import Site
     from dgrpo.node.dashboard.token import dashboard_token
 
     host, ports = parse_address(address)
-    routes = Site(home, starting=starting).routes
     for port in ports:
         try:
-            return Server(host, port, routes, lambda: dashboard_token(home, keep=starting))
+            return Server(host, port, site.routes, lambda: dashboard_token(home, keep=keeps_token))
         except OSError as error:
             cause = error.strerror
     raise InputError(f"cannot serve the dashboard on {address or host}: {cause}; choose another --dashboard")

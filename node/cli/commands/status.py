@@ -21,12 +21,14 @@ from dgrpo.node.store.home import Home
 Watch = Annotated[bool, Option("--watch", help="Keep showing it, until Ctrl-C.")]
 Every = Annotated[int, Option(min=1, max=86_400, metavar="SECONDS", help="How often --watch looks.")]
 
+_LISTS = {"peers", "evicted_peers", "former_peers"}
+
 
 def status(
     home: HomeFolder = DEFAULT_HOME, watch: Watch = False, every: Every = 1, as_json: AsJson = False
 ) -> None:
     """Say whether a node is training, catching up or waiting."""
-    fields = {*Status.model_fields, "name"} - {"peers", "evicted_peers"}
+    fields = {*Status.model_fields, *Status.model_computed_fields} - _LISTS
     _show(home, status_view, fields if as_json else None, every if watch else None)
 
 
@@ -34,7 +36,7 @@ def peers(
     home: HomeFolder = DEFAULT_HOME, watch: Watch = False, every: Every = 1, as_json: AsJson = False
 ) -> None:
     """List the members, with their accepted and rejected shares."""
-    fields = {"peers", "evicted_peers", "round", "running", "phase", "evicted"}
+    fields = {*_LISTS, "round", "running", "phase", "condition", "evicted", "removed", "work"}
     _show(home, peers_view, fields if as_json else None, every if watch else None)
 
 

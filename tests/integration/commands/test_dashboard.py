@@ -1,5 +1,6 @@
 """The dashboard's server, health check, metrics and report. test_dashboard_page.py has the browser."""
 
+import html
 import json
 import os
 import re
@@ -10,6 +11,7 @@ import sqlite3
 import subprocess
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
 from urllib.parse import urlsplit
@@ -31,15 +33,21 @@ from support.shown_homes import (
     evaluation,
     peer,
     rejection,
+    sample,
     stability,
+    struck,
     summary,
 )
 
 from dgrpo.node.cli.commands import dashboard
+from dgrpo.node.daemon.notebook import Notebook
+from dgrpo.node.daemon.standing import Standing
 from dgrpo.node.dashboard import server, site, timeline
 from dgrpo.node.dashboard.charts import charts_of
 from dgrpo.node.dashboard.plotting import MAX_POINTS, RoundAxis, Series, chart
 from dgrpo.node.errors import InputError
+from dgrpo.node.metrics.samples import LATEST_NOTE, RECENT_NOTE, START_NOTE
+from dgrpo.node.store.ledger import open_ledger
 from dgrpo.node.swarm.identity import short
 
 STOPPED = {"running": False, "phase": "stopped", "state": "stopped"}
@@ -49,6 +57,11 @@ AWAY = [peer(each, link="no answer") for each in OTHERS]
 @pytest.fixture
 def shown(tmp_path):
     return ShownHome(tmp_path / "home")
+
+
+@pytest.fixture(autouse=True)
+def no_page_stays_open(monkeypatch):
+    monkeypatch.setattr(site, "TURNAROUND_SECONDS", 0.0)
 
 
 @pytest.fixture
@@ -125,10 +138,12 @@ def test_the_status_of_a_run_killed_in_training_does_not_count(shown):
 
 def test_a_stale_or_damaged_status_is_unhealthy(shown):
     shown.write_status()
-    with (served := dashboard._bind_server(shown.home, "0")).running():
+    with (served := dashboard._bind_server(shown.home, site.Site(shown.home), "0")).running():
         assert health(served.url)["reason"] == "stopped without warning"
         with shown.home.locked():
+            os.utime(shown.folder / "lock", (0, 0))
             age_status(shown, 3600)
+            assert "<h1>Silent</h1>" in ask(served.url).text
             assert not health(served.url)["ok"]
             assert "has not written its status for 3" in health(served.url)["reason"]
             shown.home.status_file.write_text("{")
@@ -178,6 +193,8 @@ def test_the_manual_lists_every_metric(shown, url):
         held_out={0: evaluation(0.5, text=0.0)},
         stability=stability(1),
         refused={"late": 1},
+        planned_rounds=9,
+        speed={"rounds": 3, "round_seconds": 4, "alone_seconds": None, "speedup": None},
     )
     manual = (ROOT / "docs/dashboard.md").read_text()
     assert [name for name, *_ in metrics(url) if f"`{name.removeprefix('dgrpo_')}`" not in manual] == []
@@ -374,7 +391,7 @@ def test_report_replaces_only_its_own(shown, cli, tmp_path):
     shown.record([summary(1)])
     shown.write_status(**STOPPED)
     assert cli("report")[0] == 0
-    assert "Stopped, round 1" in Path("report.html").read_text()
+    assert "Report: Stopped, round 1" in Path("report.html").read_text()
 
     shown.write_status(**STOPPED, peer_id=OTHERS[0])
     for file, cause in {
@@ -440,3 +457,100 @@ def test_the_summary_has_the_speed_and_the_replicas(shown, url):
     assert all(
         part in page for part in ("<dd>4 s</dd>", "about 2.5 times as fast", "computed by 2 (replicas)")
     )
+
+
+def words(page):
+    """The text of a page's body, as a reader sees it."""
+    body = page[page.index("<main") : page.index("</main>")]
+    return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", body)).split())
+
+
+def test_each_ending_has_its_own_banner(shown, url):
+    endings = {
+        "done Finished": {"stop_round": 0},
+        "idle Paused": {"asked_to": "pause"},
+        "idle Removed by the founder": {"removed": {ME: 0}},
+        "bad Evicted": {"evicted": {ME: 0}, "state": "stopped: it was evicted"},
+        "bad Halted": {"halted_at": 0},
+        "bad Stopped on an error": {"state": "stopped: the disk is full"},
+    }
+    for expected, changes in endings.items():
+        shown.write_status(**STOPPED | changes)
+        page = ask(url).text
+        assert " ".join(re.search(r'class="banner (\w+)">\s*<h1>(.*)</h1>', page).groups()) == expected
+        assert "tag good" not in page and 'id="live"' not in page
+        assert health(url)["phase"] == "stopped"
+
+
+def test_a_report_of_a_running_node_does_not_look_live(shown, url, cli):
+    speed = {"rounds": 3, "round_seconds": 4, "alone_seconds": None, "speedup": None}
+    shown.write_status(round=10, state="sampling round 11", planned_rounds=100, speed=speed)
+    assert "Training sampling Round 10 of 100 about 6 min left" in words(ask(url).text)
+    assert cli("report")[0] == 0
+    report = Path("report.html").read_text()
+    assert "A saved report from" in words(report) and "Round 10 of 100 90 to go" in words(report)
+    assert "banner good" not in report and "tag good" not in report
+
+
+def test_a_request_that_is_held_gets_the_last_state(shown, monkeypatch):
+    monkeypatch.setattr(site, "CLOSING_SECONDS", PATIENCE)
+    served = site.Site(shown.home)
+    with shown.home.locked(), ThreadPoolExecutor() as pool:
+        shown.write_status()
+        with (bound := dashboard._bind_server(shown.home, served, "0")).running():
+            reply = pool.submit(ask, bound.url, headers={"Prefer": "wait=20"})
+            while not (served._held or reply.done()):
+                time.sleep(0.01)
+            shown.write_status(**STOPPED, planned_rounds=0)
+            served.announce_end()
+        assert "<h1>Finished</h1>" in reply.result().text and " data-last>" in reply.result().text
+
+
+def test_the_page_has_answers_amendments_and_every_evaluation(shown, url):
+    shown.record([summary(1), summary(2), summary(3, senders={ME: summary(3).senders[ME]})])
+    shown.keep_note(RECENT_NOTE, sample(3, ("four", 1.0), ("five", 0.0)))
+    shown.keep_note(START_NOTE, sample(0, ("same", 1.0), ("wrong", 0.0), question="held?"))
+    shown.keep_note(LATEST_NOTE, sample(3, ("same", 1.0), ("right", 1.0), question="held?"))
+    with open_ledger(shown.home.ledger_file) as ledger:
+        for at, reward in enumerate((0.25, 0.3, 0.4, 0.75)):
+            ledger.record_evaluation(at, evaluation(reward).model_dump_json())
+    amendments = [{"round": 2, "text": "set grpo.lr = 1e-05"}, {"round": 9, "text": "stop"}]
+    shown.write_status(held_out={3: evaluation(0.75)}, amendments=amendments, removed={OTHERS[0]: 2})
+    page = ask(url).text
+    said = words(page)
+    assert "2 + 2? Best reward 1 four Worst reward 0 five" in said
+    assert "held? At the start reward 0 wrong Now, after round 3 reward 1 right 1 more" in said
+    assert "Held-out reward 0.75 ▲ 0.5 from 0.25 at the start" in said
+    assert len(re.search(r'class="trend".*?points="(.*?)"', page, re.DOTALL)[1].split()) == 4
+    assert "round 9 Amendment: stop still to come round 2 Amendment: set grpo.lr = 1e-05 round 2" in said
+    assert (
+        f"{short(OTHERS[0])} was removed by the founder" in said and said.count("left, or was dropped") == 2
+    )
+    assert page.count('<line class="amendment"') == page.count("<figure")
+
+
+@pytest.mark.parametrize("has_notes", [True, False])
+def test_evidence_outlives_later_rejections_and_with_notes_its_rounds(shown, url, has_notes):
+    rounds = [struck(1), struck(2, rejections=[])]
+    rounds += [
+        summary(at, rejections=[rejection("judged", sender=OTHERS[1], check="judge")]) for at in range(3, 30)
+    ]
+    shown.record(rounds)
+    if has_notes:
+        with open_ledger(shown.home.ledger_file) as ledger:
+            notebook = Notebook(ledger, standing := Standing(ME))
+            for each in rounds:
+                standing.count(each)
+                notebook.note_strikes(each)
+            with ledger._database as database:
+                database.execute("DELETE FROM summaries WHERE round < 10")
+            Notebook(ledger, restarted := Standing(ME))
+        assert restarted.strike_records[OTHERS[0]].tally.rejected == 20
+    shown.write_status(evicted={OTHERS[0]: 2, OTHERS[2]: 1})
+    evidence, _, others = (
+        words(ask(url).text).partition("Evicted for cheating")[2].partition("Rejected completions")
+    )
+    assert "signed twice round 2 It signed two different messages" in evidence
+    assert "The text is not what the model writes" in evidence and "lie 1" in evidence
+    assert f"{short(OTHERS[2])} round 1 This node does not have the rounds" in evidence
+    assert "refused by the judge" in others and "lie 1" not in others

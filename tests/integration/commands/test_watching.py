@@ -62,6 +62,7 @@ def rewrite(home, other=None, **changes):
 )
 def test_status_compares_the_swarm_with_this_machine_alone(cli, home, members, alone, said):
     speed = {"rounds": 5, "round_seconds": 12, "alone_seconds": alone, "speedup": alone and alone / 12}
+    speed["phases"] = {"sampling": 12}
     rewrite(home, members=members, speed=speed)
     assert said in cli("status")[1]
     assert json.loads(cli("status", "--json")[1])["speed"] == speed
@@ -100,11 +101,11 @@ def test_a_name_in_the_file_is_not_believed(cli, home):
     [
         (
             {"phase": "training", "state": "round 3 is waiting for reports"},
-            "training: round 3, among 2 members",
+            "training: round 2, among 2 members",
         ),
         (
-            {"phase": "training", "members": 1, "alarm": ALARM},
-            "training: round 3, alone; the alarm is raised",
+            {"phase": "training", "members": 1, "alarm": ALARM, "planned_rounds": 9, "stop_round": 7},
+            "training: round 2 of 7, alone; the alarm is raised",
         ),
         (
             {"phase": "catching up", "swarm_round": 40},
@@ -120,12 +121,29 @@ def test_a_name_in_the_file_is_not_believed(cli, home):
             {"phase": "stopped", "state": "stopped: the disk is full"},
             "stopped after round 2: the disk is full",
         ),
+        ({"phase": "stopped", "planned_rounds": 2}, "finished: round 2 of 2; all its rounds are done"),
+        ({"phase": "stopped", "planned_rounds": 5, "stop_round": 2}, "finished: round 2 of 2; the founder"),
+        (
+            {"phase": "stopped", "planned_rounds": 2, "state": "stopped: no disk"},
+            "stopped after round 2 of 2: no",
+        ),
+        ({"phase": "stopping", "planned_rounds": 2, "state": "measuring"}, "finishing: measuring"),
+        ({"phase": "stopping", "state": "measuring"}, "stopping: measuring"),
+        ({"phase": "stopping", "evicted": {ME: 2}}, "evicted in round 2"),
+        ({"phase": "stopped", "planned_rounds": 5, "asked_to": "pause"}, "paused after round 2 of 5"),
+        ({"phase": "stopped", "asked_to": "leave"}, "left after round 2"),
+        (
+            {"phase": "stopped", "removed": {ME: 2}, "state": "stopped: out"},
+            "removed by the founder after round 2",
+        ),
+        ({"phase": "training", "age_seconds": 12}, "silent: no word for 12 s"),
         ({"phase": "stopped", "evicted": {ME: 2}}, "evicted in round 2 for cheating"),
         ({"phase": "stopped", "halted_at": 1}, "halted by the members' agreement; round 1 was the last good"),
     ],
 )
 def test_the_first_line_answers(changes, expected):
     now = Status.model_validate(json.loads((STORED_HOME / "status.json").read_text()) | changes)
+    now.peers[1].link = "connected"
     assert headline(now).startswith(expected)
 
 
@@ -136,16 +154,23 @@ def test_the_lock_outranks_the_file(cli, home):
     home.dashboard_file.write_text("http://127.0.0.1:1234/\n")
     assert first_line() == "stopped after round 2"
     with home.locked():
-        assert first_line() == "starting or stopping"
+        assert first_line().startswith("starting: loading")
+        # The node has written its last status, and has yet to let go of the lock.
+        rewrite(home, planned_rounds=2)
+        assert first_line().startswith("finished: round 2 of 2")
+        rewrite(home, planned_rounds=None)
         rewrite(home, running=True, phase="training")
         os.utime(home.status_file, (2**32, 2**32))
         assert first_line().startswith("training")
         assert "dashboard  http://127.0.0.1:1234/\n" in cli("status")[1]
-        os.utime(home.status_file, (0, 0))
-        assert "loading again after a crash, is suspended, or is frozen" in first_line()
+        os.utime(home.status_file, (1, 1))
+        assert first_line().startswith("starting: loading")
+        os.utime(home.folder / "lock", (0, 0))
+        assert first_line().startswith("silent: no word for") and "is suspended, or is frozen" in first_line()
     assert first_line() == "stopped without warning after round 2"
     now = json.loads(cli("status", "--json")[1])
     assert (now["phase"], now["running"], now["dashboard"]) == ("stopped", False, None)
+    assert now["condition"] == "crashed"
 
 
 def test_homes_with_no_status(cli, tmp_path):
@@ -195,10 +220,35 @@ def test_peers_fit_80_columns_and_keep_the_evicted(home):
         shown = without_colour(on_terminal("peers", "--home", home.folder)[1])
     rows = [line.split() for line in shown.splitlines()]
     assert max(map(len, shown.splitlines())) <= 80
-    assert [short(OTHER), "down", "69", "-", "-", "0.250", "28.6", "0"] in rows
-    assert [short(cheat), "evicted", "69", "1234", "3", "0.250", "28.6", "2"] in rows
+    assert [short(OTHER), "down", "69", "-", "-", "-", "0.250", "28.6", "0"] in rows
+    assert [short(cheat), "evicted", "69", "-", "1234", "3", "0.250", "28.6", "2"] in rows
     assert [short(OTHER), "90", "-0.25", "12.5%", "0.500", "0.031", "0.990", "0.040"] in rows
     assert "6 of 8 completions rejected (4 seed, 2 shape); struck in rounds 1, 2" in " ".join(shown.split())
+
+
+def test_status_and_peers_give_the_pace_the_amendments_and_a_silent_peer(cli, home):
+    speed = {"rounds": 5, "round_seconds": 12, "alone_seconds": None, "speedup": None}
+    delay = {"peer_id": OTHER, "seconds": 30, "fraction": 0.5, "late_rounds": 1}
+    changes = {
+        "speed": speed | {"phases": {"other": 9, "sampling": 3}},
+        "work": {"rounds": 5, "sampled": {ME: 0.75, OTHER: 0.25}, "computed": {}, "slowed_by": [delay]},
+        "amendments": [{"round": 2, "text": "set grpo.lr = 1e-05"}, {"round": 3, "text": HOSTILE}],
+        "removed": {KEYS[1].peer_id: 1},
+    }
+    with home.locked():
+        silent = {"link": "silent", "silent_seconds": 6}
+        rewrite(home, silent, running=True, phase="training", stop_round=502, **changes)
+        os.utime(home.status_file, (2**32, 2**32))
+        shown, listed = (" ".join(cli(command)[1].split()) for command in ("status", "peers"))
+        assert json.loads(cli("status", "--json")[1])["seconds_left"] == 6000
+        rewrite(home, phase="waiting", state="round 3 is waiting for reports")
+        assert cli("status")[1].startswith("waiting for reports; no quorum\n")
+    cost = "kept this node waiting for 30 s, 50% of its time, and was too late for 1 of the last 5 rounds"
+    assert "time left about 1 h 40 min time 25% sampling, 75% waiting and network" in shown
+    assert f"slowed by {short(OTHER)} {cost}" in shown
+    assert f"amended from round 2: set grpo.lr = 1e-05 from round 3: {' '.join(ESCAPED.split())}" in shown
+    assert f"{short(OTHER)} silent 69 25%" in listed and f"silent for 6 s; {cost}" in listed
+    assert f"{short(KEYS[1].peer_id)} removed by the founder after round 1" in listed
 
 
 @pytest.mark.parametrize("command", ["status", "peers"])
