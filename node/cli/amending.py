@@ -12,7 +12,6 @@ from dgrpo.node.cli.commands.status import read_status
 from dgrpo.node.errors import Halt, InputError
 from dgrpo.node.protocol.chain.chain import Chain
 from dgrpo.node.protocol.messages.amendment import Amendment
-from dgrpo.node.protocol.messages.signed import Kind, sign
 from dgrpo.node.protocol.messages.wire import Refused
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home
@@ -51,14 +50,14 @@ def founders_chain(home: Home) -> Iterator[Chain]:
 
 def agree_on(home: Home, chain: Chain, amendment: Amendment) -> Chain:
     """Return the chain once a block holds the amendment. Ending the command first withdraws it."""
-    message = sign(home.key(), chain.genesis.swarm, chain.height, Kind.AMENDMENT, amendment.encoded)
     try:
-        chain.with_amendment(chain.roster, message)
+        chain.amended(chain.roster, amendment.encoded)
     except Refused as refusal:
         raise InputError(str(refusal)) from None
     home.refusal_file.unlink(missing_ok=True)
     for number in (signal.SIGTERM, signal.SIGHUP):
-        signal.signal(number, signal.default_int_handler)
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler)
     try:
         with replacing(home.amendment_file, durable=False) as draft:
             draft.write_bytes(amendment.encoded)

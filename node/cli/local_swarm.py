@@ -72,12 +72,10 @@ class LocalNode:
     def status(self) -> Status | None:
         return read_stored(self.home.status_file, Status)
 
-    def was_rightly_evicted(self) -> bool:
-        """Return whether this node is an attacker that has been evicted, which is not a failed run."""
-        return (
-            self.role == "attacker"
-            and (status := self.status()) is not None
-            and status.peer_id in status.evicted
+    def was_put_out(self) -> bool:
+        """Return whether this node is an evicted attacker or was removed, which is not a failed run."""
+        return (status := self.status()) is not None and (
+            status.peer_id in status.removed or (self.role == "attacker" and status.peer_id in status.evicted)
         )
 
     def cpu_seconds(self) -> float:
@@ -240,7 +238,7 @@ class LocalSwarm:
                 _, marker, warning = line.partition(" warning: ")
                 if marker:
                     log.warning("%s: %s", node.name, warning)
-            if (code := codes[node.name]) and not (node.was_rightly_evicted() or node.has_halted()):
+            if (code := codes[node.name]) and not (node.was_put_out() or node.has_halted()):
                 last = node.log_file.read_text(encoding="utf-8", errors="replace").strip().rpartition("\n")[2]
                 cause = last.removeprefix("error: ") if code > 0 else f"ended by signal {-code}"
                 raise (InputError if code == 2 else Halt)(f"{node.name}: {cause}")
@@ -262,11 +260,14 @@ class LocalSwarm:
         return whole.decode(errors="replace").splitlines()
 
     def _result(self, arithmetic: str, data_digest: str) -> Result:
-        halted_at = founder.halted_at if (founder := self._nodes[0].status()) else None
-        nodes, models, rounds = [], {}, self._manifest.rounds if halted_at is None else halted_at
+        founder, manifest = self._nodes[0].status(), self._manifest
+        halted_at = founder.halted_at if founder else None
+        if founder and founder.round == founder.stop_round:
+            manifest = manifest.model_copy(update={"rounds": founder.round})
+        nodes, models, rounds = [], {}, manifest.rounds if halted_at is None else halted_at
         for node in self._nodes:
             status = node.status()
-            if status is None or (status.round != rounds and not node.was_rightly_evicted()):
+            if status is None or (status.round != rounds and not node.was_put_out()):
                 raise Halt(f"{node.name} stopped at round {status.round if status else 0}, not {rounds}")
             nodes.append(
                 NodeResult(
@@ -279,9 +280,9 @@ class LocalSwarm:
                     cpu_seconds=node.cpu_seconds(),
                 )
             )
-            if node.evaluates:
+            if node.evaluates and not node.was_put_out():
                 models[node.model] = ModelResult(before=status.held_out[0], after=status.held_out[rounds])
-        return make_result(self._manifest, arithmetic, data_digest, nodes, models, self._summaries, halted_at)
+        return make_result(manifest, arithmetic, data_digest, nodes, models, self._summaries, halted_at)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from dgrpo.node.errors import InputError
 from dgrpo.node.protocol.events import Amend
 from dgrpo.node.protocol.inbox import Inbox
 from dgrpo.node.protocol.messages.amendment import Amendment
+from dgrpo.node.protocol.messages.wire import Refused
 from dgrpo.node.round.amending import require_room
 from dgrpo.node.store.files import replacing
 from dgrpo.node.store.home import Home, read_stored
@@ -23,11 +24,12 @@ async def ask_for_amendments(home: Home, node: Resources, inbox: Inbox, driver: 
             amendment = read_stored(home.amendment_file, Amendment)
             if amendment is None or amendment.number < inbox.chain.amendments.next_number:
                 continue
+            inbox.chain.amended(inbox.chain.roster, amendment.encoded)
             if amendment != checked and amendment.settings:
                 # Only a node has the tokenizer and the rows, and every member would end on this error.
                 manifest = inbox.chain.manifest.changed(amendment.settings)
                 await node.worker.run(require_room, node.trainer, manifest)
-        except InputError as error:
+        except (InputError, Refused) as error:
             home.amendment_file.unlink(missing_ok=True)
             with replacing(home.refusal_file, durable=False) as draft:
                 draft.write_text(str(error), encoding="utf-8")

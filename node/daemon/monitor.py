@@ -200,6 +200,7 @@ class Monitor:
             evicted=dict(chain.roster.evicted),
             amendments=amendment_statuses(chain.amendments)[-AMENDMENTS_SHOWN:],
             stop_round=chain.amendments.stop_round,
+            unfinished=self._unfinished(),
             removed=dict(chain.roster.removed),
             tolerated_absentees=len(chain.voters) - chain.quorum,
             first_round=standing.first_round,
@@ -228,6 +229,12 @@ class Monitor:
             former_peers=[self._peer(peer) for peer in former[-FORMER_SHOWN:]],
             evicted_peers=[self._peer(peer) for peer in evicted[-EVICTED_SHOWN:]],
         )
+
+    def _unfinished(self) -> list[PeerId]:
+        chain = self._inbox.chain
+        if not chain.is_stopped:
+            return []
+        return sorted(chain.roster.welcome - {self._context.me, *self._parts.peers.seen_at(chain.height)})
 
     def _peer(self, peer: PeerId) -> PeerStatus:
         link, tally = self._parts.peers.links.get(peer), self._standing.totals.get(peer, Tally())

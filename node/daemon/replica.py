@@ -24,7 +24,7 @@ from dgrpo.node.protocol.jobs import Checked, Computed, ModelState, Sampled
 from dgrpo.node.protocol.messages.blobs import ANCHOR, ORIGIN, anchor_name, snapshot_name
 from dgrpo.node.protocol.messages.signed import Signed
 from dgrpo.node.round import resuming
-from dgrpo.node.round.amending import follow
+from dgrpo.node.round.amending import follow, with_settings
 from dgrpo.node.round.anchors import measure_anchor, write_anchor
 from dgrpo.node.round.checker import Checker
 from dgrpo.node.round.contributing import contribute
@@ -124,9 +124,9 @@ class Replica:
         match job:
             case jobs.Sample(chain):
                 return await self._run(self._sample, chain)
-            case jobs.TimeSampling(slots):
+            case jobs.TimeSampling(slots, chain):
                 with self._standing.doing("timing this machine"):
-                    return await self._run(self._time_sampling, slots)
+                    return await self._run(self._time_sampling, slots, chain)
             case jobs.Check(chain, contribution):
                 return await self._run(self._verdict, chain, contribution)
             case jobs.ComputePieces(chain):
@@ -248,14 +248,13 @@ class Replica:
                 draft.write_text(error, encoding="utf-8")
         return error
 
-    def _time_sampling(self, slots: int) -> float:
-        manifest, started = self._trainer.manifest, time.monotonic()
+    def _time_sampling(self, slots: int, chain: Chain) -> float:
+        trainer = with_settings(self._trainer, chain.amendments.settings)
+        manifest, started = trainer.manifest, time.monotonic()
         # Slots of the first round, spread over the groups as a share would be.
-        every = round_slots(manifest, 1, len(self._trainer.dataset.training))
-        contribute(
-            self._trainer,
-            tuple(every[:: manifest.slots // slots if manifest.topology == "horizontal" else 1][:slots]),
-        )
+        every = round_slots(manifest, 1, len(trainer.dataset.training))
+        step = manifest.slots // slots if manifest.topology == "horizontal" else 1
+        contribute(trainer, tuple(every[::step][:slots]))
         return time.monotonic() - started
 
     def _probe(self, chain: Chain) -> tuple[float, ...]:

@@ -206,6 +206,8 @@ class Status(_Named):
     amendments: list[AmendmentStatus] = []
     # The swarm's last round, once the founder has named one.
     stop_round: int | None = None
+    # Once that is over: the members and former members that this node has not seen reach it.
+    unfinished: list[PeerId] = []
     # The last round of each peer that the founder removed.
     removed: dict[PeerId, int] = {}
     # The round after which this node ends by its own `--rounds`.

@@ -89,6 +89,7 @@ class TimeSampling(Job[float]):
     """Sample this many slots for nobody, and give the seconds that it took."""
 
     slots: int
+    chain: Chain
 
 
 @dataclass(frozen=True)

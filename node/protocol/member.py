@@ -120,7 +120,7 @@ class Member:
         if not (is_joiner and manifest.deals_by_speed and replicas_among(manifest, members) < members):
             return True
         slots = max(slots_dealt_together(manifest), manifest.slots // members)
-        if (seconds := self._jobs.result(TimeSampling(slots))) is not None:
+        if (seconds := self._jobs.result(TimeSampling(slots, chain))) is not None:
             self.parts.pace.sampled(slots, seconds, is_shared=True)
         return seconds is not None
 
@@ -172,6 +172,9 @@ class Member:
     def _skip_ahead(self) -> Stage | None:
         """Fetch and load a snapshot, if one is trusted and worth taking. Return how far that has come."""
         if not self._catch_up and (best := self.parts.discovery.best()):
+            # It would not be given the snapshot, or the rounds that lead to its removal.
+            if self.context.me in (roster := best[1].chain.roster).removed:
+                raise Finished(removal_notice(roster, self.context.me))
             self._catch_up = CatchUp(self.parts, *best)
         stage = self._catch_up.advance() if self._catch_up else None
         if stage is Stage.LOADING and self._pass:

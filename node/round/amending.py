@@ -9,12 +9,12 @@ from typing import Any
 import torch
 
 from dgrpo.node import entry_points
-from dgrpo.node.errors import Finished, InputError
+from dgrpo.node.errors import InputError
 from dgrpo.node.policy.exact.coverage import uncovered_part
 from dgrpo.node.policy.sampling.engines import TransformersSampler
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.manifest import Manifest
-from dgrpo.node.tasks.lengths import fitting_rows
+from dgrpo.node.tasks.lengths import longest_prompt
 
 log = logging.getLogger(__name__)
 
@@ -23,10 +23,7 @@ def follow(trainer: Trainer, settings: Mapping[str, Any]) -> None:
     """Give the trainer its founding settings with these changed. No round may be open."""
     if settings == trainer.amended:
         return
-    try:
-        after = with_settings(trainer, settings)
-    except InputError as error:
-        raise Finished(f"this node's model cannot follow the founder's amendment: {error}") from None
+    after = with_settings(trainer, settings)
     if after.manifest.sampling != trainer.manifest.sampling and trainer.defense_context:
         context = replace(trainer.defense_context, sampling=after.manifest.sampling)
         trainer.defenses = {name: entry_points.build("defense", name, context) for name in trainer.defenses}
@@ -54,7 +51,9 @@ def require_room(trainer: Trainer, manifest: Manifest) -> None:
     model, max_tokens = trainer.model, manifest.sampling.max_tokens
     if max_tokens <= trainer.founding.sampling.max_tokens:
         return
-    _, prompt_tokens = fitting_rows(trainer.dataset, trainer.task, manifest, model.encode_prompt, None)
+    prompt_tokens = longest_prompt(
+        trainer.dataset, trainer.task, max_tokens, model.encode_prompt, model.context_size
+    )
     if model.context_size and prompt_tokens + max_tokens > model.context_size:
         raise InputError(
             f"sampling.max_tokens can be at most {model.context_size - prompt_tokens}, since the longest "

@@ -11,6 +11,7 @@ from dgrpo.node.policy.model.model import Model
 from dgrpo.node.policy.model.packing import Episode, completion_logits, pack
 from dgrpo.node.protocol.chain.anchors import Distance
 from dgrpo.node.protocol.messages.bodies import PROBE_VALUES
+from dgrpo.node.round.amending import with_settings
 from dgrpo.node.round.trainer import Trainer
 from dgrpo.node.swarm.deal import round_slots
 from dgrpo.node.swarm.manifest import Manifest
@@ -26,9 +27,9 @@ CONTENDERS = 8
 @torch.no_grad()
 def drift_probe(trainer: Trainer, round_number: int) -> tuple[float, ...]:
     """Return the best token's lead at each place in texts that all know: the round's first answers."""
-    slots = round_slots(trainer.manifest, round_number, len(trainer.dataset.training))
+    slots = round_slots(trainer.founding, round_number, len(trainer.dataset.training))
     rows = [trainer.row(slot.row) for slot in slots if not slot.sample][:PROBE_ROWS]
-    length = min(PROBE_VALUES // PROBE_ROWS, trainer.manifest.sampling.max_tokens)
+    length = min(PROBE_VALUES // PROBE_ROWS, trainer.founding.sampling.max_tokens)
     episodes = [
         Episode(prompt, trainer.model.encode_completion(row.answer, length))
         for prompt, row in zip(trainer.prompts(rows), rows, strict=True)
@@ -48,7 +49,8 @@ def drift_between(own: Sequence[float], other: Sequence[float]) -> float | None:
 def distance(trainer: Trainer, weights: Mapping[str, Tensor]) -> Distance:
     """Return how far weights are from this member's, on secret prompts that none can be fitted to."""
     rows = [secrets.choice(trainer.dataset.training) for _ in range(FRESH_PROMPTS)]
-    sampled = trainer.sample(rows, [secrets.randbits(63) for _ in rows])
+    # At the founding length, so that no amendment can shorten the test.
+    sampled = with_settings(trainer, {}).sample(rows, [secrets.randbits(63) for _ in rows])
     episodes = list(map(Episode, trainer.prompts(rows), sampled))
     own = trainer.learner.weights()
     squares = sum(float((own[name].cpu() - weights[name]).double().square().sum()) for name in own)

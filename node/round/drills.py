@@ -154,12 +154,16 @@ class DefenseContext:
     length: LengthSettings = field(default_factory=LengthSettings)
     # Whether reward functions score, so that rewards may be any numbers, with no full one.
     any_rewards: bool = False
+    # The judge, once it is loaded. An amended length builds the defenses again, and two might not fit.
+    _judges: list["Review"] = field(default_factory=list, compare=False, repr=False)
 
     def build_judge(self) -> "Review":
         """Load or connect to the swarm's judge. Its `accepts` takes a list of `Submission`."""
         from dgrpo.node.judging.review import build_review
 
-        return build_review(self.judge, self.local_judge, self.model.network.device)
+        if not self._judges:
+            self._judges.append(build_review(self.judge, self.local_judge, self.model.network.device))
+        return self._judges[0]
 
     def build_self_judge(self) -> "Review":
         """Return a judge that runs on the model being trained."""

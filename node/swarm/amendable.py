@@ -32,6 +32,11 @@ def amended(founding: Manifest, settings: Mapping[str, Any]) -> Manifest:
     manifest = founding.changed(settings)
     if manifest.grace < (least := min(SHORTEST_GRACE, founding.grace)):
         raise InputError(f"grace cannot go under {least:g} s, or the members might never end a round")
+    if founding.heterogeneous and manifest.sampling.max_tokens > founding.sampling.max_tokens:
+        raise InputError(
+            f"sampling.max_tokens cannot go over {founding.sampling.max_tokens} in a heterogeneous swarm, "
+            f"since other members' models may not read more; {FORK}"
+        )
     if weakened := _weakened(founding, manifest):
         raise InputError(f"{weakened}; {FORK}")
     return manifest

@@ -45,6 +45,12 @@ def fitting_rows(
     return dataset, tokens
 
 
+def longest_prompt(dataset: Dataset, task: Task, max_tokens: int, encode: Encode, context: int | None) -> int:
+    """Return the most tokens found in a prompt. Any that leaves no room for `max_tokens` is found."""
+    room = context - max_tokens if context else None
+    return max(_count([*dataset.training, *dataset.held_out], task, encode, 0, room, max_tokens).values())
+
+
 def _count(
     rows: Sequence[Row], task: Task, encode: Encode, limit: int, room: int | None, max_tokens: int
 ) -> dict[Row, int]:

@@ -4,6 +4,7 @@ import pytest
 from support.simulator.world import World
 
 from dgrpo.node.errors import Finished
+from dgrpo.node.protocol.chain.rules import CURRENT
 from dgrpo.node.protocol.context import SERVING
 from dgrpo.node.protocol.messages.amendment import Amendment
 from dgrpo.node.protocol.messages.signed import Kind, sign
@@ -125,6 +126,36 @@ def test_a_member_that_is_removed_while_paused_is_told_when_it_resumes():
     world.run_until(lambda: not paused.is_up)
     assert "the founder removed this node" in str(paused.exit.error)
     assert paused.peer_id not in others[0].chain.members
+
+
+def test_so_is_one_whose_rounds_have_been_pruned_since():
+    world = World(8, snapshot_every=3)
+    *others, away = world.start(4, keep_rounds=10)
+    away.crash()
+    agree(world, remove=away.peer_id)
+    world.run_rounds(25)
+    assert others[0].disk.ledger.first_round() > away.round + 1
+    away.start()
+    world.run_until(lambda: not away.is_up)
+    assert "the founder removed this node" in str(away.exit.error)
+
+
+@pytest.mark.parametrize(("is_removed", "most_graces"), [(True, 2), (False, 20)])
+def test_a_peer_that_feigns_catching_up_holds_the_others_only_so_long(is_removed, most_graces):
+    world = World(14)
+    *others, liar = world.start(4)
+    liar.crash()
+    world.run_rounds(60)
+    if is_removed:
+        agree(world, remove=liar.peer_id)
+    others[0].amend(stop_round=0)
+    claimed = stopped_for = 0
+    while any(host.is_up for host in others):
+        for host in others:
+            host.answer(liar.peer_id, pb.PullRequest(round=claimed, rules=CURRENT.version))
+        world.run(world.manifest.grace)
+        claimed, stopped_for = claimed + 1, stopped_for + others[0].chain.is_stopped
+    assert stopped_for <= most_graces
 
 
 def test_a_shorter_grace_shortens_the_wait_for_a_silent_member():

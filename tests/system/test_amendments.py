@@ -6,7 +6,7 @@ import subprocess
 import time
 
 import pytest
-from support.nodes import COMMAND, SMALL, agreed_digests, run, run_json, set_flags, train_together
+from support.nodes import COMMAND, PATIENCE, SMALL, agreed_digests, run, run_json, set_flags, train_together
 from support.paths import ROOT
 
 from dgrpo.node.protocol.context import SERVING
@@ -87,6 +87,34 @@ def test_all_end_on_one_digest_that_replay_confirms(nodes, tmp_path):
     record = json.loads((tmp_path / "model/dgrpo.json").read_text())
     assert (record["weights_digest"], record["settings"]["grpo.lr"]) == (digests[last], 1e-4)
     assert json.loads((tmp_path / "model/generation_config.json").read_text())["max_new_tokens"] == 72
+
+
+def test_a_member_resumes_after_the_batch_has_outgrown_the_founding_one(nodes):
+    founder = nodes.start("founder", *set_flags(SMALL | {"replicas": 1, "min_members": 2}), "--no-evaluate")
+    friend = nodes.start("friend", "--join", founder.invite(), "--no-evaluate")
+    train_together([founder, friend], rounds=1)
+    output("set", "grpo.prompts=12", "--home", founder.home)
+    assert "grpo.decay_rounds=N" in refusal(
+        "set", "grpo.schedule=cosine", "grpo.decay_rounds=1", "--home", founder.home
+    )
+    paused_in = friend.pause().round
+    friend = nodes.start("friend", "--no-evaluate")
+    friend.until(lambda status: status.round > paused_in)
+    assert paused_in + 1 in agreed_digests([founder, friend])
+
+
+def test_a_local_swarm_that_is_thinned_and_stopped_gives_its_result(tmp_path):
+    home = ["--home", tmp_path / "node-0"]
+    command = [COMMAND, "swarm", "--nodes=2", "--rounds=9999", "--json", "--out", tmp_path, *set_flags(SMALL)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as swarm:
+        try:
+            assert any("round" in line and "reward" in line and "length" in line for line in swarm.stderr)
+            output("remove", run_json("status", "--home", tmp_path / "node-1")["name"], *home)
+            stopped = output("stop", *home)
+            result = json.loads(swarm.communicate(timeout=PATIENCE)[0])
+        finally:
+            swarm.terminate()
+    assert f"after round {result['rounds']}." in stopped and result["nodes"][0]["weights_digest"] in stopped
 
 
 def test_a_request_ends_with_its_command(nodes):

@@ -69,6 +69,7 @@ def test_a_key_that_is_not_listed_is_refused(key):
         ({}, {"number": 2, "stop_round": 0}, "not the next in order"),
         ({}, {"remove": KEYS[0].peer_id}, "cannot remove itself"),
         ({}, {"remove": KEYS[7].peer_id}, "not in this swarm"),
+        ({"defenses": [], "heterogeneous": True}, {"settings": {"sampling.max_tokens": 65}}, "may not read"),
         ({"slack": 0.05}, {"settings": {"grpo.lr": 0.01}}, "limit on a forged anchor"),
         ({"defenses": ["outlier"]}, {"settings": {"grpo.group": 2}}, "fewer completions to compare"),
         ({"defenses": [], "heterogeneous": True}, {"settings": {"grpo.prompts": 2}}, "fewer completions"),

@@ -19,6 +19,7 @@ from dgrpo.node.protocol.messages.amendment import Amendment
 from dgrpo.node.store.home import Home
 from dgrpo.node.swarm.amendable import AMENDABLE, amended
 from dgrpo.node.swarm.identity import PeerId, short
+from dgrpo.node.swarm.manifest import MAX_MEMBERS
 
 
 def set_settings(
@@ -35,17 +36,31 @@ def set_settings(
         raise InputError(f"a setting is given as KEY=VALUE, with no spaces, and not as {bad[0]!r}")
     home, given = Home(user_path(home_folder)), parse_assignments(assignments)
     with founders_chain(home) as chain:
-        old, new = (
-            chain.manifest.flat(),
-            amended(chain.genesis.manifest, chain.amendments.settings | given).flat(),
-        )
+        manifest = amended(chain.genesis.manifest, chain.amendments.settings | given)
+        old, new = chain.manifest.flat(), manifest.flat()
         if not (changes := {key: new[key] for key in given if new[key] != old[key]}):
             print("The swarm has those settings already.")
             return
+        is_rescheduled = changes.keys() & {"grpo.schedule", "grpo.decay_rounds"}
+        if (
+            is_rescheduled
+            and manifest.grpo.schedule != "constant"
+            and manifest.decay_end <= chain.height.round
+        ):
+            raise InputError(
+                f"that schedule ends at round {manifest.decay_end}, and the swarm is in round "
+                f"{chain.height.round}; give a later last round with grpo.decay_rounds=N"
+            )
         chain = agree_on(home, chain, Amendment(number=chain.amendments.next_number, settings=changes))
+    first = chain.amendments.agreed[-1].round + 1
     for key, value in changes.items():
-        first = chain.amendments.agreed[-1].round + 1
         print(f"From round {first}, {key} is {json.dumps(value)}. It was {json.dumps(old[key])}.")
+    if manifest.grpo.schedule != "constant":
+        from dgrpo.node.policy.training.schedule import learning_rate
+
+        print(f"By the schedule, round {first} has a rate of {learning_rate(manifest, first):.3g}.")
+    if (most := chain.amendments.most_members) < MAX_MEMBERS:
+        print(f"With rounds of this size, the swarm has room for {most} members.")
 
 
 def stop(
@@ -68,13 +83,12 @@ def stop(
     if at is not None and not chain.is_stopped:
         print(f"The swarm will stop after round {last}. Until then, another `stop` can change that.")
         return
-    away = _away(home, chain)
     wait_until_stopped(home)
     status = read_status(home.folder)
     print(f"The swarm stopped after round {last}.")
     if status.round == last:
         print(f"Weights digest: {status.weights_digest}")
-    if away:
+    if away := status.unfinished:
         print(
             f"Away at the end: {', '.join(map(short, away))}. Such a member gets the last rounds if it "
             f"starts while another runs: dgrpo-node start --home {home_folder}"
@@ -91,7 +105,7 @@ def remove(
         roster, target = chain.roster, _peer_named(chain, peer.strip())
         if target in chain.voters and target != chain.genesis.founder:
             left = set(chain.voters) - {target}
-            if (answering := len(left - set(_away(home, chain)))) < quorum(len(left)):
+            if (answering := len(left & _answering(home))) < quorum(len(left)):
                 raise InputError(
                     f"without {short(target)}, {answering} of {len(left)} members would answer, and "
                     f"{quorum(len(left))} must; first remove or bring back those that are away"
@@ -115,8 +129,5 @@ def _peer_named(chain: Chain, name: str) -> PeerId:
     return found[0]
 
 
-def _away(home: Home, chain: Chain) -> list[PeerId]:
-    """Return the members that do not answer, and those that have paused or been dropped."""
-    roster = chain.roster
-    here = {each.peer_id for each in read_status(home.folder).peers if each.link in (CONNECTED, THIS_NODE)}
-    return sorted({*roster.members, *roster.departed} - {*here, *roster.evicted, *roster.removed})
+def _answering(home: Home) -> set[PeerId]:
+    return {each.peer_id for each in read_status(home.folder).peers if each.link in (CONNECTED, THIS_NODE)}

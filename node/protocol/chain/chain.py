@@ -268,12 +268,18 @@ class Chain:
         """Return the roster and the amendments with one more agreed. Raises Refused if it cannot be now."""
         if message.signer != self.genesis.founder:
             raise Refused(Reason.STRANGER, "only the founder may amend a swarm")
-        _require(message.signer not in roster.evicted, "the founder has been evicted, and may not amend")
         _require(message.kind == Kind.AMENDMENT, "an amendment is of another kind")
         self.check_size(message)
         if abs(message.height.round - self.height.round) > JOIN_WINDOW:
             raise Refused(Reason.LATE, "an amendment is from another round")
-        agreed = Agreed(self.height.round, message.body)
+        return self.amended(roster, message.body)
+
+    def amended(self, roster: Roster, body: bytes) -> tuple[Roster, Amendments]:
+        """Return the same for the body of an amendment, which the founder need not have signed yet."""
+        _require(
+            self.genesis.founder not in roster.evicted, "the founder has been evicted, and may not amend"
+        )
+        agreed = Agreed(self.height.round, body)
         amendments = self.amendments.with_agreed(agreed, len(roster.members))
         peer = agreed.amendment.remove
         return roster.without(peer, self.height.round) if peer else roster, amendments

@@ -16,6 +16,8 @@ from dgrpo.node.swarm.identity import PeerId
 
 # A node that is this many rounds behind a member, or fewer, has caught up.
 CAUGHT_UP_ROUNDS = 2
+# After a stop, a node waits for the others for at most this many times `grace` and a round.
+LONGEST_LINGER = 10
 
 
 class Attendance:
@@ -36,7 +38,8 @@ class Attendance:
         # When a node that was asked to stop goes without the swarm's consent.
         self._leave_by: float | None = None
         self._linger_until: float | None = None
-        # The highest round that each peer has been seen in, while this node lingers.
+        self._longest_linger = context.now
+        # The round that each peer was last seen in, while this node lingers.
         self._stragglers: dict[PeerId, int] = {}
         self._round_began, self.round_seconds = context.now, 0.0
 
@@ -111,11 +114,15 @@ class Attendance:
         """Stay until the others have the last commit too, or they might wait for a vote that never comes."""
         context, chain = self._context, self._inbox.chain
         behind = self._peers.behind(chain.height)
-        # After a stop nobody else stays to serve a peer, so it is waited for as long as it gets on.
-        advanced = {peer: at for peer, at in behind.items() if at > self._stragglers.get(peer, -1)}
-        self._stragglers |= advanced
-        if self._linger_until is None or (advanced and chain.is_stopped):
-            self._linger_until = context.now + self._grace + self.round_seconds * chain.is_stopped
+        if self._linger_until is None:
+            self._linger_until = context.now + self._grace
+            self._longest_linger = context.now + LONGEST_LINGER * (self._grace + self.round_seconds)
+        if chain.is_stopped and not self.is_stopping:
+            # Nobody else stays to serve a member that is catching up, so it is waited for while it gets on.
+            rounds = {peer: at for peer, at in behind.items() if peer in chain.roster.welcome}
+            if any(at > self._stragglers.get(peer, -1) for peer, at in rounds.items()):
+                self._stragglers |= rounds
+                self._linger_until = min(context.now + self._grace + self.round_seconds, self._longest_linger)
         context.waiting("linger", "waiting for {peers} to finish the round", behind)
         return not behind or context.has_reached(self._linger_until)
 

@@ -50,6 +50,11 @@ class Roster:
     def voters(self) -> tuple[PeerId, ...]:
         return tuple(each for each in self.members if each not in self.newcomers)
 
+    @cached_property
+    def welcome(self) -> frozenset[PeerId]:
+        """The members, and the former members that may return."""
+        return frozenset({*self.members, *self.departed} - {*self.evicted, *self.removed})
+
     def barred_until(self, peer: PeerId) -> int:
         """Return the last round in which a peer's request to join is refused for its penalty."""
         return -1 if peer in self.members else self.penalties.get(peer, 0) - PENALTY_ALLOWANCE
@@ -107,7 +112,7 @@ class Roster:
         """Return the roster after the founder has removed a peer. Raises Refused if it cannot."""
         if peer == self.genesis.founder:
             raise Refused(Reason.MALFORMED, "the founder cannot remove itself; `dgrpo-node leave` does that")
-        if not self.knows(peer) or peer in self.removed or peer in self.evicted:
+        if peer not in self.welcome:
             raise Refused(Reason.MALFORMED, f"{short(peer)} is not in this swarm, or is out for good already")
         if self.voters == (peer,):
             raise Refused(Reason.MALFORMED, f"{short(peer)} is the only voter, and a swarm needs one")

@@ -137,6 +137,11 @@ class Peers:
         }
         return {peer: theirs.round for peer, theirs in heights.items() if theirs < height}
 
+    def seen_at(self, height: Height) -> set[PeerId]:
+        """Return the peers that have said that they are at this height."""
+        followers = {peer for peer, (theirs, _) in self._followers.items() if theirs == height}
+        return followers | {peer for peer, link in self.links.items() if link.height == height}
+
     def names(self, peers: Iterable[PeerId]) -> str:
         """Return the peers' names for the operator, each with the reason if it cannot be reached."""
 

@@ -56,7 +56,7 @@ class SyncPoints:
 def rounds_needed_by_absentees(chain: Chain) -> list[int]:
     """Return the round from which each member that is away would have to replay."""
     roster, most_missed = chain.roster, chain.manifest.max_missed
-    gone = roster.departed.keys() - {*roster.members, *roster.evicted, *roster.removed}
+    gone = roster.welcome.difference(roster.members)
     # One that was dropped had stopped some rounds before.
     return [
         *(roster.departed[peer] - most_missed for peer in gone),

@@ -8,6 +8,7 @@ from support.trainers import NATIVE, small_trainer
 from dgrpo.node.errors import InputError
 from dgrpo.node.policy.training.groups import Group
 from dgrpo.node.round.amending import follow, require_room, with_settings
+from dgrpo.node.round.drift import drift_probe
 from dgrpo.node.swarm.deal import round_slots
 
 CHANGES = {"grpo.prompts": 9, "grpo.group": 2, "sampling.max_tokens": 9}
@@ -45,6 +46,20 @@ def test_defenses_are_given_the_new_length():
     trainer = small_trainer()
     follow(trainer, CHANGES)
     assert trainer.defenses["seed"]._sampling.max_tokens == 9
+
+
+def test_the_judge_is_not_loaded_again():
+    trainer = small_trainer({"defenses": ["judge"]})
+    judge = trainer.defense_context.build_judge()
+    follow(trainer, CHANGES)
+    assert judge in vars(trainer.defenses["judge"]).values()
+
+
+def test_the_drift_probe_keeps_its_founding_size():
+    trainer = small_trainer({"slack": 0.05})
+    probe = drift_probe(trainer, 1)
+    follow(trainer, {"grpo.prompts": 1, "sampling.max_tokens": 1})
+    assert drift_probe(trainer, 1) == probe
 
 
 def test_a_copy_keeps_its_length_whatever_the_trainer_follows():

@@ -53,7 +53,8 @@ class Observer:
                 )
                 self.counts["skips"] += 1
             case effects.Exit(error) if error and not (self.allows_errors or self.is_outnumbered):
-                is_agreed = host.chain.halted_at is not None or host.peer_id in host.chain.roster.removed
+                is_removed = any(host.peer_id in each.removed for each in self.rosters.values())
+                is_agreed = host.chain.halted_at is not None or is_removed
                 is_halt = isinstance(error, Finished) and is_agreed
                 self.require(
                     is_halt or self._may_ask_for_trust(host, error), f"the honest {host} ended: {error}"

@@ -60,7 +60,7 @@ class Replica:
                 return SECONDS_PER_UNIT * sum(
                     len(each.units) for each in chain.sharing.pieces_of(self._host.peer_id)
                 )
-            case jobs.TimeSampling(slots):
+            case jobs.TimeSampling(slots, _):
                 return SECONDS_PER_SLOT * slots
             case jobs.Recompute(piece):
                 return SECONDS_PER_UNIT * len(piece.units)
