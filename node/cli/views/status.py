@@ -81,7 +81,7 @@ def peers_view(status: Status | NoStatus) -> Group:
     if isinstance(status, NoStatus):
         return Group(_headline(status))
     listed = {peer.peer_id: peer for peer in (*status.peers, *status.former_peers, *status.evicted_peers)}
-    headings = ("peer", "link", "ms", "work", "accepted", "rejected", "reward", "length", "strikes")
+    headings = ("peer", "link", "ms", "work", "rejected", "reward", "length", "strikes")
     parts: list[RenderableType] = [
         _headline(status),
         "",
@@ -91,9 +91,8 @@ def peers_view(status: Status | NoStatus) -> Group:
     notes += [
         (short(peer), f"evicted in round {at}") for peer, at in status.evicted.items() if peer not in listed
     ]
-    notes += [
-        (short(peer), f"removed by the founder after round {at}") for peer, at in status.removed.items()
-    ]
+    unlisted = {peer: at for peer, at in status.removed.items() if peer not in listed}
+    notes += [(short(peer), f"removed by the founder after round {at}") for peer, at in unlisted.items()]
     checks = {check for peer in listed.values() for check in (*peer.reasons, *peer.struck_for.values())}
     notes += [(check, check_meaning(check)) for check in sorted(checks)]
     if notes := [(name, note) for name, note in notes if note]:
@@ -209,14 +208,14 @@ def _monitors(seen: Stability) -> dict[str, str]:
 
 
 def _row(peer: PeerStatus, status: Status) -> tuple[object, ...]:
+    rejected = peer.rejected_shares
     return (
         peer.name,
         # The reason is too long for a column, so it goes into the notes.
         peer.link if peer.link in LINKS else "down",
         number(peer.latency_ms, 0),
         f"{status.work.sampled.get(peer.peer_id, 0):.0%}" if status.work else "-",
-        number(peer.accepted_shares, 0),
-        number(peer.rejected_shares, 0),
+        "-" if rejected is None else f"{rejected} of {rejected + (peer.accepted_shares or 0)}",
         number(peer.reward),
         number(peer.length, 1),
         len(peer.strike_rounds),
@@ -226,6 +225,8 @@ def _row(peer: PeerStatus, status: Status) -> tuple[object, ...]:
 def _notes(peer: PeerStatus, status: Status) -> Iterator[str]:
     if peer.peer_id in status.evicted:
         yield f"evicted in round {status.evicted[peer.peer_id]}"
+    if peer.peer_id in status.removed:
+        yield f"removed by the founder after round {status.removed[peer.peer_id]}"
     if peer.link not in LINKS:
         yield peer.link
     if peer.silent_seconds:

@@ -220,8 +220,8 @@ def test_peers_fit_80_columns_and_keep_the_evicted(home):
         shown = without_colour(on_terminal("peers", "--home", home.folder)[1])
     rows = [line.split() for line in shown.splitlines()]
     assert max(map(len, shown.splitlines())) <= 80
-    assert [short(OTHER), "down", "69", "-", "-", "-", "0.250", "28.6", "0"] in rows
-    assert [short(cheat), "evicted", "69", "-", "1234", "3", "0.250", "28.6", "2"] in rows
+    assert [short(OTHER), "down", "69", "-", "-", "0.250", "28.6", "0"] in rows
+    assert [short(cheat), "evicted", "69", "-", "3", "of", "1237", "0.250", "28.6", "2"] in rows
     assert [short(OTHER), "90", "-0.25", "12.5%", "0.500", "0.031", "0.990", "0.040"] in rows
     assert "6 of 8 completions rejected (4 seed, 2 shape); struck in rounds 1, 2" in " ".join(shown.split())
 
