@@ -80,6 +80,13 @@ def test_open_pages_follow_an_eviction_a_freeze_a_lost_quorum_a_restart_and_the_
     expect(page.locator("h1")).to_have_text("Training")
     expect(page.locator("#slowing")).to_contain_text(f"{frozen.status().name} kept this node waiting")
 
+    # The page's own node freezes, and comes back.
+    founder.process.send_signal(signal.SIGSTOP)
+    expect(page.locator("#lost")).to_be_visible()
+    founder.until(lambda status: status.condition == "silent")
+    founder.process.send_signal(signal.SIGCONT)
+    expect(page.locator("#lost")).to_be_hidden()
+
     # A crash, and a restart with a last round.
     founder.kill()
     expect(page.locator("#lost")).to_be_visible()
