@@ -190,6 +190,19 @@ def test_a_plug_in_is_named_by_its_package():
     assert not list(task_faults(free, Local(defenses=("length",))))
 
 
+def test_a_plug_in_of_another_version_is_mended_by_the_founders(tmp_path, monkeypatch):
+    genesis = genesis_of({"defenses": ["mine"]}, {"defense plug-in mine": "ours 2.0"})
+    about = tmp_path / "ours.dist-info"
+    about.mkdir()
+    (about / "entry_points.txt").write_text("[dgrpo.defenses]\nmine = json:JSONDecoder\n")
+    (about / "METADATA").write_text("Name: ours\nVersion: 1.0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    (fault,) = task_faults(genesis, Local())
+    assert ("'ours 1.0'" in fault.detail, "'ours 2.0'" in fault.remedy) == (True, True)
+    (about / "METADATA").write_text("Name: ours\nVersion: 2.0\n")
+    assert not list(task_faults(genesis, Local()))
+
+
 def test_a_judge_that_cannot_be_had_is_mended_by_a_local_flag():
     genesis = genesis_of({"defenses": ["judge"], "task.reward_functions": ["f"], "model.name": "org/model"})
     for unfit in ({}, {"model": "./absent"}):
