@@ -18,6 +18,7 @@ from dgrpo.node.doctor.results import CheckResult, DoctorReport, failure, failur
 from dgrpo.node.doctor.samples import check_samples
 from dgrpo.node.doctor.speed import Trial, check_speed, swarm_size
 from dgrpo.node.policy.model.settings import Engine
+from dgrpo.node.round.amending import follow
 from dgrpo.node.round.prerequisites import Fault, judge_faults, model_faults, thread_faults
 from dgrpo.node.swarm.manifest import Manifest
 
@@ -118,10 +119,10 @@ def _check_swarm_and_network(node: ExaminedNode, results: _Results) -> ExaminedN
         with results.guard("dashboard"):
             results.add(machine.check_dashboard(node, *node.dashboard))
     with results.guard("p2pd"):
-        if genesis := asyncio.run(network.check_connections(node, results.add)):
-            node = replace(node, genesis=genesis)
+        if told := asyncio.run(network.check_connections(node, results.add)):
+            node = replace(node, genesis=told.genesis, amended=told.amended)
             with results.guard("swarm"):
-                results.add(swarm_inputs.check_swarm(node, genesis.manifest))
+                results.add(swarm_inputs.check_swarm(node, told.genesis.manifest))
     return node
 
 
@@ -158,12 +159,14 @@ def _check_machine_and_model(
     if model:
         with results.guard("memory"):
             size = max(members or [swarm_size(node)])
-            work = Workload(manifest, local, device, engine, model, prompt_tokens, judge, size)
+            work = Workload(
+                node.as_amended(manifest), local, device, engine, model, prompt_tokens, judge, size
+            )
             results.add(check_memory(node, work))
     else:
         results.skip("it needs the model's config", "memory")
     with results.guard("disk"):
-        results.add(check_disk(node, manifest, model))
+        results.add(check_disk(node, node.as_amended(manifest), model))
     if why := _why_not_sample(groups, results):
         results.skip(why, *SAMPLED)
     else:
@@ -190,6 +193,7 @@ def _check_training(
         # The founder's trial is of the base model, so this comes before the checkpoint is restored.
         with results.guard("arithmetic"):
             results.add(loading.check_arithmetic(node, trainer))
+        follow(trainer, node.amended)
         results.add(
             loading.check_loading(node, trainer, None if "attack" in results.failed() else node.attack)
         )

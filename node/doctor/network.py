@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
 
 from dgrpo.node.daemon.plan import DEFAULT_LISTEN
 from dgrpo.node.daemon.startup import MAX_GENESIS_BYTES
@@ -27,6 +28,7 @@ from dgrpo.node.net.tunnel import open_tunnel
 from dgrpo.node.protocol.chain.rules import CURRENT, mismatch
 from dgrpo.node.protocol.membership.genesis import Genesis, decode_genesis
 from dgrpo.node.protocol.membership.invites import Invite
+from dgrpo.node.protocol.messages.amendment import decode_amendment
 from dgrpo.node.protocol.messages.wire import Refused, digest_of
 from dgrpo.node.store.home import Home
 from dgrpo.node.store.local import Reach
@@ -38,6 +40,13 @@ Addresses = Mapping[PeerId, Sequence[str]]
 BE_REACHABLE = "--port-map, --announce or --relay"
 
 
+class Hello(NamedTuple):
+    """What a member tells a joiner."""
+
+    genesis: Genesis
+    amended: Mapping[str, Any]
+
+
 def check_port(node: ExaminedNode) -> CheckResult:
     listen = supported(_listen(node))
     if node.running and not node.plan.listen:
@@ -46,8 +55,8 @@ def check_port(node: ExaminedNode) -> CheckResult:
     return ok("port", f"can listen on {', '.join(listen)}".replace("/tcp/0", "/tcp/0 (any free port)"))
 
 
-async def check_connections(node: ExaminedNode, record: Record) -> Genesis | None:
-    """Check p2pd, the addresses, relays, peers and invite. Return the founding record if a peer sends it.
+async def check_connections(node: ExaminedNode, record: Record) -> Hello | None:
+    """Check p2pd, the addresses, relays, peers and invite. Return a member's hello, if one answers.
 
     The libp2p host used here maps no port, takes no place at a relay and stays out of the DHT. So peers soon
     forget it, and it learns of no host that the user did not name.
@@ -86,9 +95,9 @@ async def check_connections(node: ExaminedNode, record: Record) -> Genesis | Non
                 and not used_home
                 and (answering := [each for each in peers if each not in silent])
             ):
-                result, genesis = await _check_invite(host, key, plan.invite, answering, own_key)
+                result, told = await _check_invite(host, key, plan.invite, answering, own_key)
                 record(result)
-                return genesis
+                return told
     return None
 
 
@@ -173,7 +182,7 @@ def _check_answers(check: str, named: Addresses, silent: set[PeerId], remedy: st
 
 async def _check_invite(
     host: Host, key: Key, invite: Invite, peers: Sequence[PeerId], own_key: bool
-) -> tuple[CheckResult, Genesis | None]:
+) -> tuple[CheckResult, Hello | None]:
     """Ask the peers for the founding record. That does not use the invite up, as a join in a block does."""
     credential = pb.Credential.FromString(invite.credential(key.peer_id))
     request, causes = pb.HelloRequest(swarm=invite.swarm, credential=credential, rules=CURRENT.version), []
@@ -183,6 +192,7 @@ async def _check_invite(
             try:
                 async with open_client(tunnel, peer, MAX_GENESIS_BYTES) as client:
                     reply = await client.hello(request)
+                amended = decode_amendment(reply.amended).settings if reply.amended else {}
             except (Unreachable, Denied, Refused) as error:
                 causes.append(f"{short(peer)}: {error}")
                 continue
@@ -192,7 +202,7 @@ async def _check_invite(
                 continue
             if digest_of(reply.genesis) == invite.swarm:
                 detail = f"{short(peer)} would admit this node; the invite is not used up by asking"
-                return ok("invite", detail), decode_genesis(reply.genesis)
+                return ok("invite", detail), Hello(decode_genesis(reply.genesis), amended)
             causes.append(f"{short(peer)}: it sent another swarm's founding record")
     detail, remedy = (
         f"not admitted by {causes[0]}",

@@ -73,7 +73,7 @@ def _for_its_reader(result: CheckResult, node: ExaminedNode) -> CheckResult:
     if not (result.remedy and node.genesis):
         return result
     if result.check == "length":
-        longer = 2 * node.genesis.manifest.sampling.max_tokens
+        longer = 2 * node.as_amended(node.genesis.manifest).sampling.max_tokens
         remedy = f"the founder can raise the limit with `dgrpo-node set sampling.max_tokens={longer}`"
     else:
         remedy = (

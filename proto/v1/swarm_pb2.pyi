@@ -43,12 +43,14 @@ class HelloRequest(_message.Message):
     def __init__(self, swarm: _Optional[bytes] = ..., credential: _Optional[_Union[Credential, _Mapping]] = ..., rules: _Optional[int] = ...) -> None: ...
 
 class HelloReply(_message.Message):
-    __slots__ = ("genesis", "rules")
+    __slots__ = ("genesis", "rules", "amended")
     GENESIS_FIELD_NUMBER: _ClassVar[int]
     RULES_FIELD_NUMBER: _ClassVar[int]
+    AMENDED_FIELD_NUMBER: _ClassVar[int]
     genesis: bytes
     rules: int
-    def __init__(self, genesis: _Optional[bytes] = ..., rules: _Optional[int] = ...) -> None: ...
+    amended: bytes
+    def __init__(self, genesis: _Optional[bytes] = ..., rules: _Optional[int] = ..., amended: _Optional[bytes] = ...) -> None: ...
 
 class PushRequest(_message.Message):
     __slots__ = ("messages",)

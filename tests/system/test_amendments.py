@@ -98,6 +98,9 @@ def test_a_member_resumes_after_the_batch_has_outgrown_the_founding_one(nodes):
         "set", "grpo.schedule=cosine", "grpo.decay_rounds=1", "--home", founder.home
     )
     paused_in = friend.pause().round
+    for flags in (["--home", friend.home], ["--home", friend.home / "new", "--join", founder.invite()]):
+        checks = run_json("doctor", "--groups=1", *flags)["checks"]
+        assert next(each for each in checks if each["check"] == "speed")["figures"]["prompts"] == 12
     friend = nodes.start("friend", "--no-evaluate")
     friend.until(lambda status: status.round > paused_in)
     assert paused_in + 1 in agreed_digests([founder, friend])

@@ -74,7 +74,8 @@ def _examined_node(
     try:
         used_home = read_used_home(home)
         genesis = used_home.roster.genesis if used_home else None
-        return ExaminedNode(plan_for(genesis), used_home, genesis, home.is_running())
+        amended = used_home.amended if used_home else {}
+        return ExaminedNode(plan_for(genesis), used_home, genesis, amended, home.is_running())
     except (InputError, Halt, OSError) as error:
         if used_home and not names_swarm:
             raise

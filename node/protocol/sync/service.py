@@ -10,6 +10,7 @@ from google.protobuf.message import Message
 from dgrpo.node.protocol.chain.rules import CURRENT, mismatch
 from dgrpo.node.protocol.events import Request
 from dgrpo.node.protocol.membership.duplicate_key import KEY_IN_USE_SECONDS
+from dgrpo.node.protocol.messages.amendment import Amendment
 from dgrpo.node.protocol.messages.limits import MAX_COMMITS, MAX_PULLED, MAX_PUSHED, request_bytes
 from dgrpo.node.protocol.messages.signed import Height
 from dgrpo.node.protocol.messages.wire import Reason, Refused
@@ -70,7 +71,9 @@ class Responder:
             raise Refused(Reason.OTHER_SWARM, "this node is in another swarm")
         self._admit(caller, request.credential)
         _require_same_rules(request.rules)
-        return pb.HelloReply(genesis=chain.genesis.encoded, rules=CURRENT.version)
+        settings = chain.amendments.settings
+        amended = Amendment(number=0, settings=settings).encoded if settings else b""
+        return pb.HelloReply(genesis=chain.genesis.encoded, rules=CURRENT.version, amended=amended)
 
     def _push(self, caller: PeerId, request: pb.PushRequest) -> pb.PushReply:
         if len(request.messages) > MAX_PUSHED:

@@ -95,7 +95,7 @@ def doctor(cli, swarm, monkeypatch):
 
     def call(*flags, answer=genesis):
         async def connect(*_):
-            return answer
+            return answer and network.Hello(answer, {})
 
         monkeypatch.setattr(network, "check_connections", connect)
         monkeypatch.setattr(checks.machine, "check_sandbox", lambda _: checks.skipped("sandbox", "slow"))
