@@ -113,7 +113,8 @@ def test_export_gives_the_recorded_weights_and_the_releases_tensors(cli, release
 
     # If round 3 adopted an anchor, both versions give that anchor for round 2.
     expected = release.json("export", "theirs", "--home", theirs, *flags, 2)
-    assert_includes(answer(cli, "export", "ours", "--home", home, *flags, 2), expected)
+    # The release left a round without a figure as it was.
+    assert_includes(answer(cli, "export", "ours", "--home", home, "--no-evaluate", *flags, 2), expected)
     tensors = [load_file(tmp_path / name / "model.safetensors") for name in ("ours", "theirs")]
     assert_close(*tensors, rtol=0, atol=0)
 
