@@ -14,7 +14,7 @@ from dgrpo.node.policy.model.source import local_folder
 from dgrpo.node.protocol.membership.genesis import Genesis
 from dgrpo.node.protocol.membership.invites import Invite, decode_invite
 from dgrpo.node.swarm.manifest import require_valid
-from dgrpo.node.swarm.task_settings import AUTO, CUSTOM, TaskSettings
+from dgrpo.node.swarm.task_settings import AUTO, CUSTOM, FIXED_TASKS, TaskSettings
 
 # Each node chooses its own files and when to stop, so these keys cannot contradict a swarm's manifest.
 _OWN_KEYS = ("task.data", "task.eval_data", "rounds")
@@ -91,7 +91,7 @@ def _settled_at_founding(stated: dict[str, Any], task: TaskSettings) -> set[str]
     They are not compared, so that the file or preset that founded a swarm can also resume it.
     """
     settled = {
-        "task.name": {stated.get("task.name"), task.name} == {TaskSettings().name, CUSTOM},
+        "task.name": any({stated.get("task.name"), task.name} == {each, CUSTOM} for each in FIXED_TASKS),
         "task.instruction": (stated.get("task.instruction"), task.instruction) == (AUTO, ""),
         "task.answer_in": bool(task.reward_functions) and stated.get("task.answer_in") == AUTO,
     }

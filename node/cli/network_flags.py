@@ -29,6 +29,14 @@ Relays = Annotated[
 OfferRelay = Annotated[bool | None, Option(help="Relay for this swarm's members that cannot be dialled.")]
 
 
+def listen_addresses(given: list[str] | None) -> tuple[str, ...]:
+    """Return the addresses of `--listen`. A bare host or port is refused before the model is loaded."""
+    addresses = tuple(each.strip() for each in given or ())
+    if bad := [each for each in addresses if not each.startswith("/")]:
+        raise InputError(f"cannot listen on {bad[0]:.100}; --listen looks like /ip4/0.0.0.0/tcp/4001")
+    return addresses
+
+
 def reach_with_flags(
     reach: Reach,
     port_map: bool | None,

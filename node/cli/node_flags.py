@@ -138,7 +138,7 @@ class NodeFlags:
         plan = Plan(
             self.home,
             local,
-            tuple(self.listen or ()),
+            network_flags.listen_addresses(self.listen),
             invite=invite,
             trusted_digest=_digest(self.trust) if self.trust else b"",
             attack=self.attack,

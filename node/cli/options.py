@@ -57,7 +57,9 @@ JudgeAssignments = Annotated[
 MemoryAssignments = Annotated[
     list[str] | None,
     Option(
-        "--memory", metavar="KEY=VALUE", help=f"Trade speed for memory: {', '.join(Memory.model_fields)}."
+        "--memory",
+        metavar="KEY=VALUE",
+        help="Trade speed for memory: activations or vllm_cache in GB, sampler_tokens or check_tokens.",
     ),
 ]
 EngineName = Annotated[

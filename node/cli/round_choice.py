@@ -14,16 +14,22 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-BEST, LAST = "best", "last"
+BEST, LAST, DEFAULT = "best", "last", "default"
 
 Round = Annotated[
     str | None,
-    Option("--round", metavar="N|last|best", help="The default is the best on held-out prompts."),
+    Option(
+        "--round",
+        metavar="N|last|best",
+        help="The default is the best on held-out prompts, or the last after a `stop`.",
+    ),
 ]
 
 
 def parse_round(wanted: str | None) -> int | str:
-    text = BEST if wanted is None else wanted.strip().lower()
+    if wanted is None:
+        return DEFAULT
+    text = wanted.strip().lower()
     if text in (BEST, LAST):
         return text
     if not re.fullmatch("[0-9]{1,18}", text):
@@ -31,9 +37,21 @@ def parse_round(wanted: str | None) -> int | str:
     return int(text)
 
 
+def is_by_reward(history: "History", choice: int | str) -> bool:
+    """Return whether the best round is wanted. Members measure other rounds, so a stop makes it the last."""
+    return choice == BEST or (choice == DEFAULT and history.last != history.amendments.stop_round)
+
+
 def chosen_round(history: "History", choice: int | str) -> int:
     """Return the round that `--round` stands for, and log why it was chosen."""
     last, best = history.last, history.best
+    if is_by_reward(history, choice):
+        choice = BEST
+    elif choice == DEFAULT:
+        choice = LAST
+        log.info("taking round %d, on which the founder stopped every member", last)
+        if best not in (None, last):
+            log.info("round %d measured better on this node; `--round best` takes it", best)
     chosen = choice if isinstance(choice, int) else last if choice == LAST or best is None else best
     history.require(chosen)
     if history.halted_at is not None:

@@ -99,7 +99,7 @@ def _with_fitting_task(manifest: Manifest, *, named: bool) -> Manifest:
     unread = [key for key in CUSTOM_ONLY if getattr(own, key) != getattr(default, key)]
     if task.name not in FIXED_TASKS:
         return manifest
-    if not named and task.data and (unread or task.name == default.name):
+    if not named and task.data and (unread or task.reward_functions or task.name == default.name):
         return manifest.changed({"task.name": CUSTOM})
     if unread:
         raise InputError(

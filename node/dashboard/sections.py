@@ -85,7 +85,12 @@ def events(status: Status, timeline: Timeline) -> list[Event]:
     ]
     if status.alarm_round:
         found.append(Event(status.alarm_round, "bad", "The stability alarm was first raised"))
-    amendments = [Event(each.round, "amended", f"Amendment: {each.text}") for each in status.amendments]
+    amendments = [
+        Event(each.round - 1, "amended", f"Amendment: {each.text}")
+        for each in status.amendments
+        # A removal is listed already.
+        if each.round - 1 not in status.removed.values()
+    ]
     # Comings and goings never crowd out an amendment.
     return _newest_first([*reversed(_newest_first(found)[:EVENTS_SHOWN]), *amendments])
 

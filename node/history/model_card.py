@@ -107,8 +107,14 @@ def model_card(record: Record, chat: Chat, *, on_hub: bool, templated: bool, pri
         *_base_note(record, on_hub, private),
         _code(_usage(record, chat, templated, needs_base)),
         "## Training",
-        f"`{RECORD_FILE}` has every setting, and `dgrpo-node eval --model FOLDER` measures with them.",
-        _code([f"{key} = {record.settings[key]!r}" for key in (*_RULES, *scoring, *training)]),
+        f"`{RECORD_FILE}` has every setting, and `dgrpo-node eval --model FOLDER` measures with them. "
+        "It needs any local files of the swarm's, as `--data` and `--reward`.",
+        _code(
+            [
+                f"{key} = {record.settings[key]!r}"
+                for key in (*_RULES, *scoring, "sampling.max_tokens", *training)
+            ]
+        ),
         *_amendments(record),
     ]
     return "\n\n".join(paragraphs) + "\n"
@@ -148,7 +154,7 @@ def _amendments(record: Record) -> list[str]:
     if not record.amendments:
         return []
     began = ", ".join(f"{key} = {value!r}" for key, value in record.founding_settings.items())
-    changes = [f"from round {each.round}: {each.text}" for each in record.amendments]
+    changes = [f"after round {each.round - 1}: {each.text}" for each in record.amendments]
     return [
         "## Amendments",
         "The settings above are those of this round. The founder changed the swarm as it ran:",

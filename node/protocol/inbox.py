@@ -72,7 +72,8 @@ class Inbox:
         counts = self.refusals[caller if known else None]
         counts[reason] += 1
         # Logged at 1, 2, 4, 8..., so that a flood cannot fill the log.
-        if reason not in _ROUTINE and counts[reason].bit_count() == 1:
+        is_routine = reason in _ROUTINE or caller in self.chain.roster.removed
+        if not is_routine and counts[reason].bit_count() == 1:
             message = f"refused a message from {short(caller)}: {reason} ({counts[reason]} so far)"
             self._context.log("warning", message)
 

@@ -23,7 +23,7 @@ from dgrpo.node.protocol.sync.service import Responder
 from dgrpo.node.protocol.sync.sync_points import rounds_needed_by_absentees
 from dgrpo.node.protocol.watchdog import Watchdog
 from dgrpo.node.swarm.deal import slots_dealt_together
-from dgrpo.node.swarm.identity import PeerId
+from dgrpo.node.swarm.identity import PeerId, short
 
 
 class Member:
@@ -56,6 +56,8 @@ class Member:
         self._restarts = 0
         self._is_training = self._has_ended = False
         self._began_stopped = self.inbox.chain.is_stopped
+        # The peers that have been seen to hold the last round, once this node serves it.
+        self._served: set[PeerId] | None = None
         self._life = Steps(
             self._key_watch.is_clear,
             self._open,
@@ -240,6 +242,12 @@ class Member:
         if not self._began_stopped or has_own_end or self.parts.attendance.is_stopping:
             return True
         context.doing(SERVING)
+        if self._served is None:
+            context.log("info", f"{SERVING}, until Ctrl-C")
+            self._served = set()
+        for peer in sorted(self.parts.peers.seen_at(self.inbox.chain.height) - self._served):
+            context.log("info", f"{short(peer)} has the last round")
+            self._served.add(peer)
         return False
 
     def _exit(self) -> bool:

@@ -71,6 +71,7 @@ def test_all_end_on_one_digest_that_replay_confirms(nodes, tmp_path):
     serving = nodes.start("oldest")
     serving.until(lambda status: status.state == SERVING)
     ends += [nodes.start("laptop").finish(), serving.pause()]
+    assert f"{ends[2].name} has the last round" in serving.log
     last, digests = ends[0].round, agreed_digests([founder, plain, oldest, laptop])
     assert {(each.round, each.stop_round, each.weights_digest) for each in ends} == {
         (last, last, digests[last])
@@ -83,7 +84,7 @@ def test_all_end_on_one_digest_that_replay_confirms(nodes, tmp_path):
     audit = run_json("replay", "--home", laptop.home)
     assert (audit["round"], audit["weights_digest"], len(audit["amendments"])) == (last, digests[last], 4)
 
-    output("export", tmp_path / "model", "--round", "last", *home)
+    output("export", tmp_path / "model", *home)
     record = json.loads((tmp_path / "model/dgrpo.json").read_text())
     assert (record["weights_digest"], record["settings"]["grpo.lr"]) == (digests[last], 1e-4)
     assert json.loads((tmp_path / "model/generation_config.json").read_text())["max_new_tokens"] == 72

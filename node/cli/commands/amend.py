@@ -90,8 +90,8 @@ def stop(
         print(f"Weights digest: {status.weights_digest}")
     if away := status.unfinished:
         print(
-            f"Away at the end: {', '.join(map(short, away))}. Such a member gets the last rounds if it "
-            f"starts while another runs: dgrpo-node start --home {home_folder}"
+            f"Away at the end: {', '.join(map(short, away))}. To hand over the last rounds, run this here, "
+            f"and have each start its own node meanwhile: dgrpo-node start --home {home_folder}"
         )
 
 

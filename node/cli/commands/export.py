@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from dgrpo.node.cli import options, stored_home
 from dgrpo.node.cli.heavy_imports import heavy_imports
-from dgrpo.node.cli.round_choice import BEST, Round, chosen_round, parse_round
+from dgrpo.node.cli.round_choice import Round, chosen_round, is_by_reward, parse_round
 from dgrpo.node.cli.stopping import is_measuring_last_round, wait_until_stopped
 from dgrpo.node.cli.views.terminal import number, print_json
 from dgrpo.node.errors import InputError
@@ -84,7 +84,8 @@ def export(
             else:
                 if repository:
                     repository.require_room_for(history.swarm.hex())
-                is_best = choice == BEST and history.best is not None and history.held_out.keys() != {chosen}
+                has_rivals = history.best is not None and history.held_out.keys() != {chosen}
+                is_best = has_rivals and is_by_reward(history, choice)
                 how = Wanted(
                     chosen,
                     is_best=is_best,

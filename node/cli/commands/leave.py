@@ -18,7 +18,8 @@ def pause(home_folder: options.HomeFolder = options.DEFAULT_HOME) -> None:
     That frees the device. `start` resumes.
     """
     _leave(Home(user_path(home_folder)), b"")
-    print(f"Resume with: dgrpo-node start --home {home_folder}")
+    if (status := read_status(home_folder)).round != status.stop_round:
+        print(f"Resume with: dgrpo-node start --home {home_folder}")
 
 
 def leave(home_folder: options.HomeFolder = options.DEFAULT_HOME) -> None:

@@ -78,7 +78,10 @@ def _print_audit(audit: "Audit") -> None:
         print(f"Round {each.round - 1}: the members agreed on the founder's amendment: {each.text}.")
     print(f"Swarm {audit.swarm_id}: every signature holds, and rounds 1 to {audit.round} replay.")
     if audit.vouched_round is not None:
-        print(f"Members signed for the replayed weights up to round {audit.vouched_round}.")
+        print(
+            f"Members signed for the replayed weights up to round {audit.vouched_round}, "
+            "as they sign for a round in the next."
+        )
     if audit.checkpoint_round is not None:
         print(f"The checkpoint holds those of round {audit.checkpoint_round}.")
     print(f"Weights digest: {audit.weights_digest}")

@@ -38,6 +38,10 @@ def start(flags: NodeFlags) -> None:
         # A joiner is told below of all its missing files together.
         if name and not invite:
             data_source(name, flag)
+    if "rounds" in settings and flags.rounds is None:
+        log.warning(
+            "`start` runs until it is stopped; to end after that round, add --rounds %s", settings["rounds"]
+        )
 
     home = flags.home
     with home.locked():

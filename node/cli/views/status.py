@@ -131,7 +131,7 @@ def _status_lines(status: Status) -> Iterator[tuple[str, str | None]]:
     yield "evicted", ", ".join(f"{short(peer)} in round {at}" for peer, at in status.evicted.items())
     yield "removed", ", ".join(f"{short(peer)} after round {at}" for peer, at in status.removed.items())
     for place, each in enumerate(status.amendments):
-        yield "" if place else "amended", f"from round {each.round}: {each.text}"
+        yield "" if place else "amended", f"after round {each.round - 1}: {each.text}"
     if status.drift is not None:
         anchors = f"; last anchored in round {status.anchor_round}" if status.anchor_round else ""
         yield "drift", f"{status.drift:.2g}{anchors}"

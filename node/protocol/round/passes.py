@@ -123,6 +123,7 @@ class Pass:
         assert self.commit
         if self.chain.height.round == 0:
             return True
+        self._parts.context.doing(f"updating on round {self.chain.height.round}")
         self._spot_checks.keep(self.commit.block)
         if (model := self._jobs.result(Apply(self.chain, self.commit))) is None:
             return False

@@ -514,7 +514,11 @@ def test_the_page_has_answers_amendments_and_every_evaluation(shown, url):
     with open_ledger(shown.home.ledger_file) as ledger:
         for at, reward in enumerate((0.25, 0.3, 0.4, 0.75)):
             ledger.record_evaluation(at, evaluation(reward).model_dump_json())
-    amendments = [{"round": 2, "text": "set grpo.lr = 1e-05"}, {"round": 9, "text": "stop"}]
+    amendments = [
+        {"round": 2, "text": "set grpo.lr = 1e-05"},
+        {"round": 3, "text": "remove it"},
+        {"round": 4, "text": "stop"},
+    ]
     shown.write_status(held_out={3: evaluation(0.75)}, amendments=amendments, removed={OTHERS[0]: 2})
     page = ask(url).text
     said = words(page)
@@ -522,7 +526,8 @@ def test_the_page_has_answers_amendments_and_every_evaluation(shown, url):
     assert "held? At the start reward 0 wrong Now, after round 3 reward 1 right 1 more" in said
     assert "Held-out reward 0.75 ▲ 0.5 from 0.25 at the start" in said
     assert len(re.search(r'class="trend".*?points="(.*?)"', page, re.DOTALL)[1].split()) == 4
-    assert "round 9 Amendment: stop still to come round 2 Amendment: set grpo.lr = 1e-05 round 2" in said
+    assert "round 3 Amendment: stop" in said and "round 1 Amendment: set grpo.lr = 1e-05" in said
+    assert "was removed by the founder" in said and "remove it" not in said
     assert (
         f"{short(OTHERS[0])} was removed by the founder" in said and said.count("left, or was dropped") == 2
     )

@@ -144,7 +144,7 @@ def test_the_card_lists_amendments_and_a_round_is_scored_at_its_own_length(cli, 
     (amended,) = record["amendments"]
     assert (amended["text"], record["held_out"]["length"]) == (shorter.text, 5)
     listed = code_blocks(Path("model/README.md").read_text())[-1]
-    assert "grpo.lr = 0.0001" in listed and f"from round {amended['round']}: {shorter.text}" in listed
+    assert "grpo.lr = 0.0001" in listed and f"after round {amended['round'] - 1}: {shorter.text}" in listed
     for flags in (["--round", 3], ["--model", "model"]):
         assert record["held_out"].items() <= answer(cli, "eval", *flags).items()
     assert answer(cli, "eval", "--round", 0)["length"] == measured(home)[0].length > 5

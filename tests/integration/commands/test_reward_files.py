@@ -70,6 +70,14 @@ def test_a_run_measures_each_function(own_task):
     assert "r.py" not in json.dumps(result.manifest)
 
 
+def test_own_rows_and_functions_replace_a_presets_task(own_task):
+    settings, flag = own_task
+    data = {"task.data": settings["task.data"]}
+    assert resolve_manifest(None, "smol", data).task.name == "gsm8k"
+    task = resolve_manifest(None, "smol", data, rewards=reward_files([flag])).task
+    assert (task.name, task.answer_in) == ("custom", "whole")
+
+
 def test_a_joiner_is_told_if_its_code_is_missing_or_differs(own_task, tmp_path):
     founder = trainer_of(*own_task)
     founding, copy = {**founder.digests, **founder.code}, tmp_path / "copy.py"

@@ -246,7 +246,7 @@ def test_status_and_peers_give_the_pace_the_amendments_and_a_silent_peer(cli, ho
     cost = "kept this node waiting for 30 s, 50% of its time, and was too late for 1 of the last 5 rounds"
     assert "time left about 1 h 40 min time 25% sampling, 75% waiting and network" in shown
     assert f"slowed by {short(OTHER)} {cost}" in shown
-    assert f"amended from round 2: set grpo.lr = 1e-05 from round 3: {' '.join(ESCAPED.split())}" in shown
+    assert f"amended after round 1: set grpo.lr = 1e-05 after round 2: {' '.join(ESCAPED.split())}" in shown
     assert f"{short(OTHER)} silent 69 25%" in listed and f"silent for 6 s; {cost}" in listed
     assert f"{short(KEYS[1].peer_id)} removed by the founder after round 1" in listed
 
