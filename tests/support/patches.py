@@ -278,6 +278,16 @@ def false_optimiser_digest():
     replica.ModelState = lambda round_number, weights, *_: true(round_number, weights, bytes(32))
 
 
+def small_caps():
+    """Shrink what may grow up to a limit, so that a few hundred rounds reach every limit."""
+    from dgrpo.node.metrics.sinks import event_files
+    from dgrpo.node.store import metrics_file, sum_cache
+
+    metrics_file.MAX_BYTES = 2**18
+    event_files.FILE_BYTES, event_files.MAX_BYTES = 2**15, 2**17
+    sum_cache.KEPT_BYTES = 2**24
+
+
 def without_torch():
     sys.modules["torch"] = None
 

@@ -3,6 +3,7 @@
 import itertools
 
 import pytest
+from support import patches
 from support.flooding import as_fourth_member, three_of_four
 from support.nodes import SMALL, agreed_digests, run, set_flags, train_together
 from support.rogue import until
@@ -40,7 +41,8 @@ async def test_a_flooding_member_is_slowed_and_the_others_go_on_in_bounded_memor
 @pytest.mark.long
 def test_memory_descriptors_and_disk_stay_flat_over_2000_rounds_of_churn(nodes):
     flags = ["--no-evaluate", "--keep-rounds", "100"]
-    founder = nodes.start("founder", *flags, *set_flags(SMALL | {"min_members": 3, "grace": 2.0}))
+    rules = set_flags(SMALL | {"min_members": 3, "grace": 2.0})
+    founder = nodes.start("founder", *flags, *rules, patch=patches.small_caps)
     join = ["--join", founder.invite(uses=2), *flags]
     swarm, samples = [founder, *(nodes.start(name, *join) for name in ("second", "third"))], []
     for visit in itertools.count():
