@@ -38,7 +38,10 @@ class Gsm8k:
         return hub_rows(HubName(HUB_DATASET, "main", "test"), "task.eval_data")
 
     def validate(self, row: Row) -> None:
-        require_number(row.answer, self._settings)
+        try:
+            require_number(row.answer, self._settings)
+        except ValueError as error:
+            raise ValueError(f"{error}; to compare answers as words, set task.reward to text") from None
 
     def prompt(self, row: Row) -> Chat:
         if messages := self._own_messages(row):

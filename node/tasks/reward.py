@@ -32,10 +32,9 @@ def expected_number(answer: str) -> Fraction:
     result = answer.rpartition("####")[2].strip()
     number = read_answer(result)
     if number is None:
-        is_words = any(map(str.isalpha, result)) and not any(map(str.isdigit, result))
         raise ValueError(
             "the answer must be one number, such as -1200.5 or 18 kg, or end in '#### NUMBER'; "
-            f"found {result[-60:]!r}" + is_words * ", which --set task.reward=text would compare as words"
+            f"found {result[-60:]!r}"
         )
     return number
 

@@ -27,6 +27,11 @@ def test_the_prompt_is_an_instruction_then_examples_then_the_question(examples):
     assert chat[-1]["content"] == TRAIN[1].question
 
 
+def test_an_answer_in_words_is_refused_with_the_reward_that_would_read_it():
+    with pytest.raises(ValueError, match=r"found 'Paris'; to compare answers as words, set task\.reward"):
+        Gsm8k(TaskSettings()).validate(Row("Where?", "Paris"))
+
+
 def test_the_worked_examples_earn_the_full_reward():
     task = Gsm8k(TaskSettings(examples=4))
     replies = [turn["content"] for turn in task.prompt(TRAIN[0]) if turn["role"] == "assistant"]
