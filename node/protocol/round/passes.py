@@ -123,7 +123,9 @@ class Pass:
         assert self.commit
         if self.chain.height.round == 0:
             return True
-        self._parts.context.doing(f"updating on round {self.chain.height.round}")
+        # A node that only follows keeps showing what it waits for.
+        if self._parts.took_part_in == self.chain.height.round:
+            self._parts.context.doing(f"updating on round {self.chain.height.round}")
         self._spot_checks.keep(self.commit.block)
         if (model := self._jobs.result(Apply(self.chain, self.commit))) is None:
             return False
