@@ -531,7 +531,7 @@ def test_the_page_has_answers_amendments_and_every_evaluation(shown, url):
     assert (
         f"{short(OTHERS[0])} was removed by the founder" in said and said.count("left, or was dropped") == 2
     )
-    assert page.count('<line class="amendment"') == page.count("<figure")
+    assert page.count('<line class="amendment"') == 2 * page.count("<figure")
 
 
 @pytest.mark.parametrize("has_notes", [True, False])
