@@ -9,6 +9,7 @@ from dgrpo.node.protocol.context import SERVING
 from dgrpo.node.protocol.messages.amendment import Amendment
 from dgrpo.node.protocol.messages.signed import Kind, sign
 from dgrpo.node.protocol.messages.wire import Reason
+from dgrpo.node.swarm.identity import short
 from dgrpo.proto.v1 import swarm_pb2 as pb
 
 
@@ -72,8 +73,9 @@ def test_a_later_stop_replaces_an_earlier_one():
     assert hosts[0].round == now + 12
 
 
-def test_a_member_that_missed_the_stop_gets_it_from_any_node_that_is_started_again():
-    world = World(5)
+@pytest.mark.parametrize("seed", range(4))
+def test_a_member_that_missed_the_stop_gets_it_from_any_node_that_is_started_again(seed):
+    world = World(seed)
     *others, away = world.start(4)
     away.crash()
     world.run_rounds(4)
@@ -84,6 +86,7 @@ def test_a_member_that_missed_the_stop_gets_it_from_any_node_that_is_started_aga
     assert others[1].member.context.activity.text == SERVING
     away.start()
     run_to_the_end(world, [away])
+    assert f"{short(away.peer_id)} has the last round" in others[1].log
     others[1].stop()
     run_to_the_end(world, [*others, away])
 

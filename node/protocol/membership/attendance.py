@@ -118,6 +118,10 @@ class Attendance:
             self._linger_until = context.now + self._grace
             self._longest_linger = context.now + LONGEST_LINGER * (self._grace + self.round_seconds)
         if chain.is_stopped and not self.is_stopping:
+            # A peer that stays for this node learns from its pulls that it has finished.
+            if not behind and (unaware := self._peers.unaware_of(chain.height)):
+                context.waiting("farewell", "telling {peers} that this node has finished", unaware)
+                return context.has_reached(self._linger_until)
             # Nobody else stays to serve a member that is catching up, so it is waited for while it gets on.
             rounds = {peer: at for peer, at in behind.items() if peer in chain.roster.welcome}
             if any(at > self._stragglers.get(peer, -1) for peer, at in rounds.items()):

@@ -51,6 +51,8 @@ class Link:
     denied: bool = False
     # Whether it hears from another node with this one's key.
     key_in_use: bool = False
+    # The height that this node gave in its last finished pull.
+    told: Height | None = None
     pull: _OpenPull | None = None
     next_pull: float | None = None
     # When it was last asked for commits, and until when it is not to be asked again.
@@ -87,7 +89,7 @@ class Peers:
                 if isinstance(reply, pb.PullReply):
                     self._take(peer, link, pull, reply)
                 is_unhurried = link.trouble or self._context.me in self._inbox.chain.voters
-                link.pull = None
+                link.pull, link.told = None, pull.pool.chain.height
                 link.next_pull = self._context.now + (PULL_EVERY if is_unhurried else FOLLOW_EVERY)
         self._discovery.advance()
         self._review_contact()
@@ -136,6 +138,10 @@ class Peers:
             and not self._context.has_reached(at + FOLLOWER_SILENCE)
         }
         return {peer: theirs.round for peer, theirs in heights.items() if theirs < height}
+
+    def unaware_of(self, height: Height) -> list[PeerId]:
+        """Return the peers in reach that have yet to hear that this node is at this height."""
+        return [peer for peer in self.reachable() if self.links[peer].told != height]
 
     def seen_at(self, height: Height) -> set[PeerId]:
         """Return the peers that have said that they are at this height."""
