@@ -38,10 +38,7 @@ class Gsm8k:
         return hub_rows(HubName(HUB_DATASET, "main", "test"), "task.eval_data")
 
     def validate(self, row: Row) -> None:
-        try:
-            require_number(row.answer, self._settings)
-        except ValueError as error:
-            raise ValueError(f"{error}; to compare answers as words, set task.reward to text") from None
+        require_number(row.answer, self._settings)
 
     def prompt(self, row: Row) -> Chat:
         if messages := self._own_messages(row):

@@ -32,12 +32,7 @@ class Number:
         self._settings = settings
 
     def validate(self, row: Row) -> None:
-        try:
-            require_number(row.answer, self._settings)
-        except ValueError as error:
-            raise ValueError(
-                f"{error}; for other answers, set task.reward to math, text, choice or pattern"
-            ) from None
+        require_number(row.answer, self._settings)
 
     def value(self, stated: str) -> Fraction | None:
         return read_number(stated)

@@ -7,6 +7,7 @@ from dgrpo.node.tasks.answers import may_be_mathematics, read_answer
 from dgrpo.node.tasks.numbers import read_number
 
 _TAGS = ("<think>", "</think>", "<answer>", "</answer>")
+_OTHER_ANSWERS = "for other answers, set task.reward to math, text, choice or pattern"
 
 
 def answer_reward(answer: str, completion: str, form_credit: float = 0.0) -> float:
@@ -41,11 +42,16 @@ def expected_number(answer: str) -> Fraction:
 
 def require_number(answer: str, settings: TaskSettings) -> None:
     """Raise ValueError unless a row's answer is a number beyond doubt."""
-    expected_number(answer)
+    try:
+        expected_number(answer)
+    except ValueError as error:
+        raise ValueError(f"{error}; {_OTHER_ANSWERS}") from None
     result = answer.rpartition("####")[2].strip()
     # A swarm that was founded on such rows must still load them.
     if settings.reader_version > 1 and may_be_mathematics(result):
-        raise ValueError(f"the answer {result!r:.60} may be an expression or a tuple, not a number")
+        raise ValueError(
+            f"the answer {result!r:.60} may be an expression or a tuple, not a number; {_OTHER_ANSWERS}"
+        )
 
 
 def tagged_answer(completion: str) -> str | None:

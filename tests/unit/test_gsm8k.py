@@ -28,7 +28,7 @@ def test_the_prompt_is_an_instruction_then_examples_then_the_question(examples):
 
 
 def test_an_answer_in_words_is_refused_with_the_reward_that_would_read_it():
-    with pytest.raises(ValueError, match=r"found 'Paris'; to compare answers as words, set task\.reward"):
+    with pytest.raises(ValueError, match=r"found 'Paris'; for other answers, set task\.reward to math, text"):
         Gsm8k(TaskSettings()).validate(Row("Where?", "Paris"))
 
 
