@@ -7,6 +7,7 @@ import torch
 from transformers import GenerationConfig
 
 from dgrpo.node.errors import InputError
+from dgrpo.node.judging.widening import widen_products
 from dgrpo.node.models import MODELS_FOLDER
 from dgrpo.node.policy.model.loading import read_model
 from dgrpo.node.policy.model.model import Model
@@ -44,6 +45,8 @@ def require_general_judge(settings: JudgeSettings, local: LocalJudge) -> None:
 def load_judge_model(folder: Path, device: torch.device) -> Model:
     """Load the model in its stored dtype, since a judge is large and members need not match its bits."""
     model = read_model(folder, device, "auto")
+    if device.type == "cpu" and torch.backends.cpu.get_cpu_capability() == "AVX2":
+        widen_products(model.network)
     # Decoding is for the manifest to set, not the model's folder.
     model.network.generation_config = GenerationConfig()
     if not model.template:

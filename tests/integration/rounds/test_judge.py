@@ -29,6 +29,7 @@ from dgrpo.node.judging.loading import TINY_JUDGE_FOLDER, judge_folder, load_jud
 from dgrpo.node.judging.local_model import LocalModel
 from dgrpo.node.judging.prompt import CONTROL, NoDecision, Submission, defused, judge_chat, read_decision
 from dgrpo.node.judging.review import Review, build_review
+from dgrpo.node.judging.widening import SLICE, widen_products
 from dgrpo.node.lab.train_judge import held_out_accuracy, train_judge
 from dgrpo.node.models.judge_text import PAYLOADS, SOUND, training_examples
 from dgrpo.node.policy.model.loading import load_model
@@ -198,6 +199,19 @@ def test_a_judge_keeps_its_stored_dtype(tmp_path):
     model = load_judge_model(judge_folder("ignored", str(tmp_path)), CPU)
     assert model.network.dtype == torch.bfloat16
     assert LocalModel(model, JudgeSettings(), 2).decide([HONEST, GARBLED]) == [True, False]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("bias", [True, False])
+@pytest.mark.parametrize("tokens", [1, 9])
+def test_a_widened_layer_gives_the_same_product_from_the_same_weights(dtype, bias, tokens):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(24, 2 * SLICE + 5, bias, dtype=dtype)
+    states, weight = torch.randn(2, tokens, 24, dtype=dtype), layer.weight
+    expected = layer(states)
+    widen_products(layer)
+    assert type(layer) is not torch.nn.Linear and layer.weight is weight
+    torch.testing.assert_close(layer(states), expected, atol=torch.finfo(dtype).eps, rtol=0.016)
 
 
 def test_a_manifest_cannot_name_a_path():
