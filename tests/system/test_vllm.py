@@ -84,7 +84,8 @@ def test_its_drafts_in_half_precision_become_the_exact_samplers_tokens(precision
 
 def test_it_takes_part_in_a_swarm_beside_transformers(nodes):
     flags = ["--no-evaluate", "--rounds", "3"]
-    settings = {"grpo.lr": 5e-4}
+    # By speed, vLLM on a CPU would get no work after its first round.
+    settings = {"grpo.lr": 5e-4, "shares": "equal"}
     founder = nodes.start(
         "founder", *flags, *set_flags(SMALL | settings | {"min_members": 2, "grace": 200.0})
     )
