@@ -121,7 +121,15 @@ def test_a_local_swarm_that_is_thinned_and_stopped_gives_its_result(tmp_path):
     assert f"after round {result['rounds']}." in stopped and result["nodes"][0]["weights_digest"] in stopped
 
 
-def test_a_request_ends_with_its_command(nodes):
+@pytest.fixture
+def heeded_hang_ups():
+    """Under `nohup`, a command would inherit an ignored SIGHUP and wait for good."""
+    before = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    yield
+    signal.signal(signal.SIGHUP, before)
+
+
+def test_a_request_ends_with_its_command(nodes, heeded_hang_ups):
     founder = nodes.start("founder", *set_flags(SMALL | {"min_members": 2}), "--no-evaluate")
     founder.until(lambda _: True)
     command = [COMMAND, "stop", "--home", founder.home]
