@@ -24,6 +24,10 @@ def seconds_for(world, rounds, hosts):
     return (world.now - began) / (world.observer.last_round - first)
 
 
+def starts_its_pieces(effect):
+    return isinstance(effect, effects.Start) and isinstance(effect.job, jobs.ComputePieces)
+
+
 def steps_of(host):
     history = host.disk.ledger.history(host.world.genesis)
     return [step for chain, commit, _ in history if (step := chain.settlement(commit.block).step)]
@@ -72,9 +76,7 @@ def test_a_sum_that_its_only_signer_will_not_give_is_computed(trick):
 def test_a_member_that_dies_with_its_piece_is_replaced_within_the_round():
     world, hosts = swarm(4)
     world.run_rounds(1)
-    hosts[3].crash_at(
-        lambda each: isinstance(each, effects.Start) and isinstance(each.job, jobs.ComputePieces)
-    )
+    hosts[3].crash_at(starts_its_pieces)
     world.run_until(lambda: not hosts[3].is_up)
     world.run_rounds(1)
     assert world.observer.counts["escalations"] == 1 and not world.observer.counts["strikes"]
@@ -184,6 +186,51 @@ def test_pieces_that_cost_nothing_do_not_shorten_the_wait_for_those_that_do():
     hosts[0].gradient_slowness = 8
     world.run_rounds(2)
     assert not world.observer.counts["escalations"]
+
+
+def longest_round(world, rounds, hosts):
+    seconds = []
+    for _ in range(rounds):
+        began = world.now
+        world.run_rounds(1, hosts)
+        seconds.append(world.now - began)
+    return max(seconds)
+
+
+@pytest.mark.parametrize("shares", ["speed", "equal"])
+@pytest.mark.parametrize("work", ["sampling", "computing its pieces"])
+def test_a_member_that_was_frozen_at_work_does_not_take_that_for_its_pace(work, shares):
+    world, (frozen, gone, *others) = swarm(4, grace=1.0, shares=shares)
+    world.run_rounds(2)
+    while not frozen.member.context.activity.text.startswith(work):
+        world.run(0.01)
+    gone.crash()
+    frozen.freeze(100)
+    world.run(100)
+    # No round ends without its report, which it gives only when it has stopped waiting for the other.
+    assert longest_round(world, 3, [frozen, *others]) < 15
+    assert others[0].chain.share_of(frozen.peer_id)
+
+
+def test_a_member_that_is_too_slow_for_work_waits_for_a_silent_one_as_the_others_do():
+    world, (slow, gone, *others) = swarm(4, grace=1.0)
+    slow.slowness = 20
+    world.run_rounds(4)
+    assert not others[0].chain.share_of(slow.peer_id)
+    gone.crash()
+    assert longest_round(world, 3, others) < 15
+
+
+def test_a_member_that_returns_untimed_does_not_wait_by_the_speeds_of_those_that_were_late():
+    settings = {"grpo.prompts": 4, "grpo.group": 4, "topology": "vertical"}
+    world, (returning, gone, *others) = swarm(4, grace=1.0, max_missed=100, **settings)
+    world.run_rounds(2)
+    returning.crash_at(starts_its_pieces)
+    world.run_rounds(4, others)
+    gone.crash()
+    returning.start()
+    assert longest_round(world, 5, others) < 15
+    assert not returning.member.parts.pace.seconds_per_slot
 
 
 def test_slow_members_spot_check_no_piece_that_is_far_more_than_they_were_dealt():

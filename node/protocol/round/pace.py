@@ -11,8 +11,26 @@ HOPE = 1.1
 LEAST_HOPE = 1 / 32
 # Until a piece has been timed, a slot's gradient is taken to cost this many times its sampling.
 GRADIENT_TIMES = 2
-# Work that is cut short may have run while the machine slept, so it shows no more of a slowdown than this.
+# Work that is cut short may have waited for other jobs, so it shows no more of a slowdown than this.
 MOST_SLOWDOWN = 2 * TOO_SLOW
+# A member at work wakes this often. After a gap of `FROZEN_SECONDS`, its process has been stopped or asleep.
+HEARTBEAT_SECONDS, FROZEN_SECONDS = 1.0, 5.0
+
+
+class WorkTimer:
+    """Times a member's work on some slots. The time says nothing of the machine unless it `is_unbroken`."""
+
+    def __init__(self, slots: int, now: float) -> None:
+        self.slots = slots
+        self.began = self._last_seen = now
+        self.is_over = False
+        self.is_unbroken = True
+
+    def note_running(self, now: float) -> bool:
+        """Note that the process runs, and return whether it has done so throughout."""
+        self.is_unbroken &= now - self._last_seen < FROZEN_SECONDS
+        self._last_seen = now
+        return self.is_unbroken
 
 
 @dataclass

@@ -16,7 +16,7 @@ from dgrpo.node.protocol.messages.results import PieceResult, encode_results
 from dgrpo.node.protocol.messages.signed import Kind, Signed
 from dgrpo.node.protocol.parts import Parts
 from dgrpo.node.protocol.round.anchoring import Anchoring
-from dgrpo.node.protocol.round.pace import GRADIENT_TIMES
+from dgrpo.node.protocol.round.pace import GRADIENT_TIMES, HEARTBEAT_SECONDS, WorkTimer
 from dgrpo.node.swarm.deal import most_draws
 from dgrpo.node.swarm.identity import PeerId
 from dgrpo.node.swarm.records import Verdict
@@ -37,8 +37,8 @@ class Turn:
         self._jobs = jobs
         self._anchoring = anchoring
         self._verdicts: dict[PeerId, Verdict] = {}
-        # The slots of the work that is under way, and when it began.
-        self._working: tuple[int, float] | None = None
+        # None unless this member has begun work of its own in the pass.
+        self._timer: WorkTimer | None = None
         self._waits_began: dict[str, float] = {}
 
     def gather_founders(self) -> bool:
@@ -57,9 +57,9 @@ class Turn:
         slots = chain.progress.owners.count(me)
         if (sampled := self._timed(Sample(chain), slots)) is None:
             return False
-        if slots:
+        if self._timer and self._timer.is_unbroken:
             pace.sampled(slots, sampled.seconds, is_shared=bool(chain.sharing))
-        elif not chain.refill:
+        elif not (slots or chain.refill):
             pace.idled(chain.speeds.get(me, typical_speed(chain.speeds)))
         speed = pace.speed if self._manifest.deals_by_speed else 0
         body = encode_contribution(sampled.completions, sampled.drift_probe, sampled.anchor, speed)
@@ -78,7 +78,7 @@ class Turn:
                 return False
             results = computed.results
             # A false slot cuts the work short.
-            if not any(each.false_slots for each in results):
+            if self._timer and self._timer.is_unbroken and not any(each.false_slots for each in results):
                 self._parts.pace.computed(slots, computed.seconds)
         self._parts.outbox.broadcast(Kind.RESULTS, encode_results(results))
         return True
@@ -150,16 +150,20 @@ class Turn:
 
     def note_unfinished(self) -> None:
         """Note the time of any work that a commit cuts short, or a slow member would never be timed."""
-        if self._working:
-            (slots, began), chain = self._working, self._chain
-            seconds, pace = self._context.now - began, self._parts.pace
+        if (timer := self._timer) and not timer.is_over and timer.note_running(self._context.now):
+            slots, chain = timer.slots, self._chain
+            seconds, pace = self._context.now - timer.began, self._parts.pace
             if not (pace.seconds_per_slot or chain.computes) and seconds >= self._manifest.grace:
                 pace.sampled(slots, seconds, is_shared=bool(chain.sharing))
             pace.overran(slots, seconds, is_gradient=chain.computes, is_shared=bool(chain.sharing))
 
     def _timed(self, job: Job[Result], slots: int) -> Result | None:
-        result = self._jobs.result(job)
-        self._working = None if result or not slots else self._working or (slots, self._context.now)
+        result, now = self._jobs.result(job), self._context.now
+        if slots:
+            self._timer = self._timer or WorkTimer(slots, now)
+            self._timer.note_running(now)
+            self._timer.is_over = result is not None
+            self._context.wake_by(now + HEARTBEAT_SECONDS)
         return result
 
     def _slots_to_compute(self, member: PeerId) -> int:
@@ -204,16 +208,26 @@ class Turn:
     @cached_property
     def _work_seconds(self) -> float:
         """What the pass's largest share, or its largest load of pieces, would take this member."""
-        chain, pace = self._chain, self._parts.pace
-        # A member that has had no share since it started goes by the others.
-        typical = typical_speed(self._chain.speeds)
-        seconds_per_slot = pace.seconds_per_slot or (typical and 3600 / typical)
+        chain = self._chain
+        if chain.computes:
+            return self._seconds_per_slot() * max(map(self._slots_to_compute, chain.awaited))
+        shares = chain.deal(self._context.setup.row_count).values()
+        return self._seconds_per_slot() * max(most_draws(self._manifest, share) for share in shares)
+
+    def _seconds_per_slot(self) -> float:
+        """Return what a slot of this pass takes this member, or the others if its timing is no guide."""
+        chain, pace, me = self._chain, self._parts.pace, self._context.me
+        # Not its own speed, which is a penalty if it has been away.
+        typical = typical_speed({member: speed for member, speed in chain.speeds.items() if member != me})
+        theirs = typical and 3600 / typical
+        own = pace.seconds_per_slot
         if chain.computes:
             # This member's own pieces may have had no signal, and the others' may have.
-            per_slot = max(pace.gradient_seconds_per_slot, GRADIENT_TIMES * seconds_per_slot)
-            return per_slot * max(map(self._slots_to_compute, chain.awaited))
-        shares = self._chain.deal(self._context.setup.row_count).values()
-        return seconds_per_slot * max(most_draws(self._manifest, share) for share in shares)
+            own = max(pace.gradient_seconds_per_slot, GRADIENT_TIMES * own)
+        if theirs and not self._timer:
+            # One that is too slow for work may still be needed for a quorum, and would hold the others up.
+            return min(own or theirs, theirs)
+        return own if pace.seconds_per_slot else max(own, theirs)
 
 
 def show_wait(context: Context, chain: Chain, what: str, heard: Collection[PeerId]) -> None:

@@ -60,6 +60,9 @@ class Host:
         self.round_before_load = None
         # How its last run ended, if not by a crash.
         self.exit = None
+        # How long it has been frozen during the job that is running.
+        self.seconds_frozen = 0.0
+        self._thaws_at = 0.0
         self._runs = 0
         self._crashes_at = None
 
@@ -149,6 +152,11 @@ class Host:
     def crash(self):
         self.member, self._crashes_at = None, None
 
+    def freeze(self, seconds):
+        """Do and answer nothing for that long, as a stopped process does."""
+        self._thaws_at = self.world.now + seconds
+        self.seconds_frozen += seconds
+
     def crash_at(self, condition):
         """Crash just before the first effect that meets the condition."""
         self._crashes_at = condition
@@ -180,7 +188,14 @@ class Host:
 
     def _in_this_run(self, function, *given):
         run = self._runs
-        return lambda *more: self.is_up and run == self._runs and function(*given, *more)
+
+        def call(*more):
+            if self.world.now < self._thaws_at:
+                self.world.at(self._thaws_at, partial(call, *more))
+            elif self.is_up and run == self._runs:
+                function(*given, *more)
+
+        return call
 
     def _carry_out(self, effect):
         ledger = self.disk.ledger
@@ -239,7 +254,7 @@ class Host:
         while self._queue and not self._is_working:
             number, job, finish = self._queue.popleft()
             if number in self._running:
-                self._is_working = True
+                self._is_working, self.seconds_frozen = True, 0.0
                 self.world.after(
                     self.replica.seconds_for(job), self._in_this_run(self._work_is_done, job, finish)
                 )
@@ -299,8 +314,8 @@ class Host:
             self.world.network.call(self, peer, request, partial(self._in_this_run(take), peer))
 
     def answer(self, caller, request):
-        """Return the reply to a call as the caller's client sees it, or None if this host is down."""
-        reply = self.step(events.Called(caller, request))
+        """Return the reply to a call as the caller's client sees it, or None if it gives none."""
+        reply = self.step(events.Called(caller, request)) if self.world.now >= self._thaws_at else None
         if isinstance(reply, Refused):
             self.step(events.Refusal(caller, reply.reason))
             return CallFailed(str(reply), denied=True)

@@ -84,7 +84,7 @@ class Replica:
                 return self._verdict(chain.deal(ROWS), message, self._defers(chain))
             case jobs.ComputePieces(chain):
                 results = [self._round().signed(each) for each in chain.sharing.pieces_of(self._host.peer_id)]
-                return Computed(results, self.seconds_for(job))
+                return Computed(results, self._clocked(job))
             case jobs.Recompute(piece):
                 self._host.world.observer.counts["pieces computed in place of a fetch"] += 1
                 return Checked(self._round().error(piece))
@@ -130,9 +130,10 @@ class Replica:
             offered = self._host.conduct.anchor(chain, self.weights)
             self._disk.write(anchor_name(anchor := offered.blob), offered)
         probe = self.weights.drift_probe if chain.measures_drift else ()
-        return Sampled(
-            self._host.conduct.completions(chain, completions), self.seconds_for(job), probe, anchor
-        )
+        return Sampled(self._host.conduct.completions(chain, completions), self._clocked(job), probe, anchor)
+
+    def _clocked(self, job):
+        return self.seconds_for(job) + self._host.seconds_frozen
 
     def _defers(self, chain):
         return bool(chain.sharing) and self._manifest.defenses == ["seed"]
