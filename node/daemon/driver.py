@@ -100,6 +100,8 @@ class Driver:
                 self._ledger.start_from(offer, file)
             case effects.StoreTrust(trust):
                 self._ledger.keep_trust(trust)
+            case effects.BarRestart(reason):
+                self._replica.bar_restart(reason)
             case effects.Prune():
                 self._replica.prune(effect)
             case effects.Connect(peers):

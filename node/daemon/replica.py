@@ -178,6 +178,10 @@ class Replica:
         await self._save_checkpoint()
         self._is_closed = True
 
+    def bar_restart(self, reason: str) -> None:
+        with replacing(self._home.false_sum_file) as draft:
+            draft.write_text(reason, encoding="utf-8")
+
     def prune(self, due: Prune) -> None:
         prune(self._node.ledger, self.files, self._retention, due, self._home.invited_round())
         self._standing.first_round = self._node.ledger.first_round()
@@ -244,8 +248,7 @@ class Replica:
     def _run_spot_check(self) -> str:
         check, self._spot_check = self._spot_check, None
         if error := check() if check else "":
-            with replacing(self._home.false_sum_file) as draft:
-                draft.write_text(error, encoding="utf-8")
+            self.bar_restart(error)
         return error
 
     def _time_sampling(self, slots: int, chain: Chain) -> float:

@@ -56,6 +56,13 @@ class StoreTrust:
 
 
 @dataclass(frozen=True)
+class BarRestart:
+    """Keep the node from starting again, since it might then take a sum that it has found to be false."""
+
+    reason: str
+
+
+@dataclass(frozen=True)
 class Prune:
     """Delete the commits and files that the retention settings do not keep after this round."""
 
@@ -118,4 +125,5 @@ class Exit:
     error: Exception | None = None
 
 
-Effect = Store | Append | SkipTo | StoreTrust | Prune | Connect | Send | Answer | Start | Cancel | Log | Exit
+Durable = Store | Append | SkipTo | StoreTrust | BarRestart | Prune
+Effect = Durable | Connect | Send | Answer | Start | Cancel | Log | Exit

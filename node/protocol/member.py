@@ -6,7 +6,7 @@ from dgrpo.node.errors import Finished, Halt, InputError
 from dgrpo.node.protocol.chain.pieces import replicas_among
 from dgrpo.node.protocol.chain.refill import MAX_RESTARTS
 from dgrpo.node.protocol.context import SERVING, Context, Jobs, Setup, Steps
-from dgrpo.node.protocol.effects import Answer, Effect, Exit, Prune
+from dgrpo.node.protocol.effects import Answer, BarRestart, Effect, Exit, Prune
 from dgrpo.node.protocol.event_log import eviction_notice, halt_notice, removal_notice
 from dgrpo.node.protocol.events import AddressBook, Amend, Called, Done, Event, Refusal, Stop
 from dgrpo.node.protocol.inbox import Inbox
@@ -136,6 +136,7 @@ class Member:
                 self._sums = Sums(self.parts, self._reapplying.chain)
             checked = self._sums.gather(self._reapplying.commit.block, is_trusted=True)
             if checked and checked.error:
+                self.context.emit(BarRestart(checked.error))
                 raise Halt(checked.error)
             model = self._jobs.result(self._reapplying, self._reapplying.chain.height) if checked else None
             if model is None:

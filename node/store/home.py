@@ -112,7 +112,7 @@ class Home:
 
     @property
     def false_sum_file(self) -> Path:
-        """Says what a spot check has found, and keeps the node from going on with those weights."""
+        """Says which agreed result the node has found false, and keeps it from going on with that."""
         return self.folder / "failed-spot-check.txt"
 
     @property

@@ -114,7 +114,7 @@ def test_a_member_that_computed_otherwise_votes_against_a_false_result_and_halts
     world.observer.allows_errors = world.observer.is_outnumbered = True
     world.run_until(lambda: hosts[0].exit)
     assert "signed a false result for the piece" in str(hosts[0].exit.error)
-    assert hosts[0].logged("voting against a block")
+    assert hosts[0].logged("voting against a block") and hosts[0].disk.barred == str(hosts[0].exit.error)
 
 
 def test_a_spot_check_halts_a_member_that_was_given_false_sums():
@@ -155,6 +155,8 @@ def test_a_member_that_returns_to_liars_of_another_roster_takes_none_of_their_su
     hosts[0].start()
     world.run_until(lambda: hosts[0].exit)
     assert "is false" in str(hosts[0].exit.error) and "signed a false result" in str(hosts[0].exit.error)
+    # It may yet find the honest members.
+    assert not hosts[0].disk.barred
 
 
 @pytest.mark.parametrize("slowness", [10, 40])

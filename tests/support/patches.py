@@ -206,6 +206,16 @@ def drips(once_exists):
     Responder.answer, rpc._whole_request = lie, dawdle
 
 
+def computes_sums(always):
+    """Compute every sum that is lacking, or none that can be fetched. Otherwise the clock decides."""
+    from dgrpo.node.protocol.round.sums import Sums
+
+    if always:
+        Sums._begin = lambda *_: None
+    else:
+        Sums._is_quicker_to_compute = lambda *_: False
+
+
 def fast_clock():
     now = time.time
     time.time = lambda: now() + 600

@@ -1,6 +1,10 @@
 """The shared update with real processes: its drills, and members that come and go."""
 
+import re
+from functools import partial
+
 import pytest
+from support import patches
 from support.homes import answer
 from support.lab_runs import BRIEF, honest_digest
 from support.nodes import SMALL, agreed_digests, run, run_json, set_flags, train_together
@@ -36,12 +40,23 @@ def test_a_member_computes_a_sum_whose_only_signer_does_not_serve_it(sums, tmp_p
     assert ("refused a message" in (tmp_path / "node-0/node.log").read_text()) == (sums == "corrupt")
 
 
-def test_a_node_whose_spot_check_has_failed_names_the_signer_and_does_not_resume(tmp_path):
-    flags = ["--nodes", 2, "--attack", "gradient", *set_flags(BRIEF | {"replicas": 1, "spot_check_every": 1})]
-    halted = run("swarm", "--out", tmp_path, *flags)
-    assert halted.returncode == 1 and "node-0: a spot check of round 1 has failed" in halted.stderr
-    again = run("start", "--home", tmp_path / "node-0")
-    assert again.returncode == 1 and "fork --round 0" in again.stderr and "delete" in again.stderr
+@pytest.mark.parametrize(
+    ("computes", "told"),
+    [
+        (False, "a spot check of round 1 has failed.*fork --round 0"),
+        (True, "the block of round 1.* is false"),
+    ],
+    ids=["in a spot check", "in place of a fetch"],
+)
+def test_a_node_that_finds_a_false_sum_names_the_signer_and_does_not_resume(nodes, computes, told):
+    rules = set_flags(BRIEF | {"replicas": 1, "spot_check_every": 1, "min_members": 2, "drills": True})
+    honest = nodes.start("honest", "--no-evaluate", *rules, patch=partial(patches.computes_sums, computes))
+    liar = nodes.start("liar", "--no-evaluate", "--join", honest.invite(), "--attack", "gradient")
+    assert honest.wait() == 1, honest.log
+    again = run("start", "--home", honest.home)
+    assert again.returncode == 1 and "delete" in again.stderr
+    for log in (honest.log, again.stderr):
+        assert re.search(told, log) and f"{liar.status().name} signed a result" in log
 
 
 def test_unlike_members_come_and_go_between_steps_and_end_on_one_members_weights(nodes):

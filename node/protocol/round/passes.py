@@ -7,7 +7,7 @@ from dgrpo.node.errors import Halt
 from dgrpo.node.protocol.chain.chain import Chain
 from dgrpo.node.protocol.consensus.blocks import Commit
 from dgrpo.node.protocol.context import Jobs, Steps
-from dgrpo.node.protocol.effects import Append
+from dgrpo.node.protocol.effects import Append, BarRestart
 from dgrpo.node.protocol.jobs import Apply
 from dgrpo.node.protocol.messages.wire import Refused
 from dgrpo.node.protocol.parts import Parts
@@ -78,7 +78,7 @@ class Pass:
         is_old = self.chain.is_from_first_release(block) and self._takes_its_word()
         checked = self._validation.result(block, self.commit.contributions, takes_rewards=is_old)
         if checked and checked.error:
-            raise self._halt(f"is false: {checked.error}")
+            raise self._halt_on_false(checked.error)
         return checked is not None
 
     def _gather_sums(self) -> bool:
@@ -86,7 +86,7 @@ class Pass:
         assert self.commit
         checked = self._sums.gather(self.commit.block, is_trusted=self._takes_its_word())
         if checked and checked.error:
-            raise self._halt(f"is false: {checked.error}")
+            raise self._halt_on_false(checked.error)
         return checked is not None
 
     def _takes_its_word(self) -> bool:
@@ -131,6 +131,13 @@ class Pass:
             return False
         self._parts.model = model
         return self._spot_checks.run(self.commit.block)
+
+    def _halt_on_false(self, error: str) -> Halt:
+        halt = self._halt(f"is false: {error}")
+        # Any other block is checked in full again after a restart.
+        if self.chain.computes and self._takes_its_word():
+            self._parts.context.emit(BarRestart(str(halt)))
+        return halt
 
     def _halt(self, fault: str) -> Halt:
         assert self.commit

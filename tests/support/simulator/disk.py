@@ -25,6 +25,8 @@ class Disk:
         # The rounds up to which ledgers were set aside.
         self.set_aside = []
         self.invited = None
+        # Why a real node would refuse to start.
+        self.barred = None
 
     def write(self, name, weights):
         self.files[name] = weights

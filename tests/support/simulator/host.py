@@ -209,6 +209,8 @@ class Host:
                 self.skipped_to = offer.chain.height.round
             case effects.StoreTrust(trust):
                 ledger.keep_trust(trust)
+            case effects.BarRestart(reason):
+                self.disk.barred = reason
             case effects.Prune():
                 first = ledger.first_round()
                 prune(ledger, self.disk, self.retention, effect, self.disk.invited)
