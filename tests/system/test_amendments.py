@@ -60,6 +60,11 @@ def test_all_end_on_one_digest_that_replay_confirms(nodes, tmp_path):
 
     assert "grpo.lr is 0.0001. It was 0.0002." in output("set", "grpo.lr=1e-4", *home)
     output("set", "grpo.prompts=5", "grpo.group=6", "sampling.max_tokens=72", *home)
+    amended = founder.until(
+        lambda status: status.amendments[1:] and status.round >= status.amendments[1].round
+    )
+    # Many rounds have no signal.
+    founder.until(lambda status: status.weights_digest != amended.weights_digest)
     assert "partly used are now used up" in output("remove", plain.status().name, *home)
     assert plain.wait() == 3 and "the founder removed this node" in plain.log
     train_together([founder, oldest], rounds=1)
@@ -70,7 +75,8 @@ def test_all_end_on_one_digest_that_replay_confirms(nodes, tmp_path):
 
     serving = nodes.start("oldest")
     serving.until(lambda status: status.state == SERVING)
-    ends += [nodes.start("laptop").finish(), serving.pause()]
+    # Or it would skip to a snapshot if the swarm got that far, and have no whole ledger to replay.
+    ends += [nodes.start("laptop", "--keep-rounds=0").finish(), serving.pause()]
     assert f"{ends[2].name} has the last round" in serving.log
     last, digests = ends[0].round, agreed_digests([founder, plain, oldest, laptop])
     assert {(each.round, each.stop_round, each.weights_digest) for each in ends} == {
