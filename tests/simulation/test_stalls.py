@@ -221,6 +221,16 @@ def test_members_that_resume_before_the_last_to_pause_are_told_its_name_and_the_
     world.run_until(lambda: a.is_member and b.is_member)
 
 
+def test_a_member_whose_proposer_has_gone_does_not_say_that_it_waits_for_itself():
+    world = World(min_members=2, grace=100.0)
+    left, gone = world.start(2)
+    gone.crash_at(lambda effect: isinstance(effect, effects.Send) and effect.message.kind == Kind.PROPOSAL)
+    world.run_until(lambda: not gone.is_up)
+    world.run(5)
+    activity = left.member.context.activity
+    assert "waiting for agreement" in activity.text and activity.peers == (gone.peer_id,)
+
+
 def test_the_one_member_of_two_that_is_left_is_offered_a_fork():
     world = World(min_members=2)
     left, gone = world.start(2)

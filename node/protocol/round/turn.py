@@ -232,6 +232,6 @@ class Turn:
 
 def show_wait(context: Context, chain: Chain, what: str, heard: Collection[PeerId]) -> None:
     """Show the operator what the round is waiting for, and from which members."""
-    absent = [peer for peer in chain.members if peer not in heard]
+    absent = [peer for peer in chain.members if peer not in heard and peer != context.me]
     text = f"round {chain.height.round} is waiting for {what}" + (" from {peers}" if absent else "")
     context.waiting((chain.height, what), text, absent)
