@@ -215,7 +215,7 @@ class Monitor:
             alarm_round=standing.alarm_round,
             alarm=standing.alarm,
             halted_at=standing.halted_at,
-            waiting_for=[peer for peer in activity.peers if phase == "waiting" and peer != self._context.me],
+            waiting_for=list(activity.peers) if phase == "waiting" else [],
             waited_seconds=time.monotonic() - activity.since if phase == "waiting" or diagnosis else None,
             advice=diagnosis.advice if diagnosis else None,
             stuck=bool(diagnosis and diagnosis.is_stuck),

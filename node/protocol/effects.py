@@ -125,5 +125,18 @@ class Exit:
     error: Exception | None = None
 
 
-Durable = Store | Append | SkipTo | StoreTrust | BarRestart | Prune
-Effect = Durable | Connect | Send | Answer | Start | Cancel | Log | Exit
+Effect = (
+    Store
+    | Append
+    | SkipTo
+    | StoreTrust
+    | BarRestart
+    | Prune
+    | Connect
+    | Send
+    | Answer
+    | Start
+    | Cancel
+    | Log
+    | Exit
+)
